@@ -1,0 +1,40 @@
+"""Entry points of torch-mydev.
+
+torch loads this module in every process, whether or not it uses the device, so it stands outside
+the package and imports nothing of it until it is asked to.
+"""
+
+import os
+import sys
+
+
+def read_setting(name: str) -> str:
+    """An environment variable without the padding that shells and .env files leave on it."""
+    return os.environ.get(name, "").strip("\ufeff \t\r\n\"'")
+
+
+def read_flag(name: str, default: bool) -> bool:
+    text = read_setting(name)
+    if not text:
+        return default
+    if text.lower() in ("1", "true", "yes", "on"):
+        return True
+    if text.lower() in ("0", "false", "no", "off"):
+        return False
+    raise ValueError(f'mydev: {name}="{text}" is neither on nor off; write 1 or 0')
+
+
+def autoload() -> None:
+    """Called at the end of `import torch`."""
+    if read_flag("MYDEV_AUTOLOAD", default=False):
+        import torch_mydev  # noqa: F401
+
+
+def main() -> int:
+    """The `mydev` command."""
+    try:
+        from torch_mydev import _cli
+    except (ImportError, RuntimeError, ValueError) as error:
+        print(error, file=sys.stderr)
+        return 1
+    return _cli.main()

@@ -1,0 +1,22 @@
+#include "ops/cross_entropy.h"
+
+#include <torch/library.h>
+
+#include "autograd/override.h"
+#include "runtime/activation.h"
+
+namespace mydev {
+
+static at::Tensor cross_entropy_loss(const at::Tensor& logits, const at::Tensor& target,
+                                     const std::optional<at::Tensor>& weight, int64_t reduction,
+                                     c10::SymInt ignore_index, double label_smoothing) {
+  return run_with_autograd(
+      c10::make_intrusive<CrossEntropy>(reduction, std::move(ignore_index), label_smoothing),
+      {logits, target, weight.value_or(at::Tensor())});
+}
+
+MYDEV_KERNELS(AutogradPrivateUse1, m) {
+  m.impl("cross_entropy_loss", TORCH_FN(cross_entropy_loss));
+}
+
+}  // namespace mydev

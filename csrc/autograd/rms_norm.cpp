@@ -1,0 +1,20 @@
+#include "ops/rms_norm.h"
+
+#include <torch/library.h>
+
+#include "autograd/override.h"
+#include "runtime/activation.h"
+
+namespace mydev {
+
+static at::Tensor rms_norm(const at::Tensor& input, c10::SymIntArrayRef normalized_shape,
+                           const std::optional<at::Tensor>& weight, std::optional<double> eps) {
+  return run_with_autograd(c10::make_intrusive<RmsNorm>(normalized_shape, eps),
+                           {input, weight.value_or(at::Tensor())});
+}
+
+MYDEV_KERNELS(AutogradPrivateUse1, m) {
+  m.impl("rms_norm", TORCH_FN(rms_norm));
+}
+
+}  // namespace mydev

@@ -1,0 +1,91 @@
+#include "bridge/bridge.h"
+
+#include <span>
+
+#include "bridge/host_call.h"
+#include "runtime/generator.h"
+#include "runtime/kernel.h"
+
+namespace mydev {
+namespace {
+
+// Replaces each tensor in a value with convert(tensor). A list may be the caller's, so it is
+// copied.
+template <class Convert>
+void convert_tensors(c10::IValue& value, const Convert& convert) {
+  if (value.isTensor()) {
+    value = convert(std::move(value).toTensor());
+  } else if (value.isList() && !value.isIntList()) {
+    c10::impl::GenericList converted(value.toList().elementType());
+    converted.reserve(value.toListRef().size());
+    for (c10::IValue item : value.toListRef()) {
+      convert_tensors(item, convert);
+      converted.push_back(std::move(item));
+    }
+    value = std::move(converted);
+  }
+}
+
+void add_ranges(const c10::IValue& value, std::vector<Range>& ranges) {
+  for_each_tensor(value, [&](const at::Tensor& tensor) {
+    if (tensor.has_storage()) ranges.push_back(range_of(tensor));
+  });
+}
+
+std::span<c10::IValue> top(torch::jit::Stack& stack, size_t count) {
+  return std::span(stack).last(count);
+}
+
+void call_cpu_kernel(const c10::OperatorHandle& op, const Signature& signature, c10::Stream stream,
+                     torch::jit::Stack& stack) {
+  HostCall call(stream);
+  c10::DispatchKeySet keys(c10::DispatchKey::CPU);
+  const Signature::Argument* argument = signature.arguments.data();
+  for (c10::IValue& value : top(stack, signature.arguments.size())) {
+    if (argument->is_generator) {
+      value = next_host_generator(value.isNone() ? default_generator(stream.device_index())
+                                                 : value.toGenerator());
+    } else if (value.isDevice() && value.toDevice().type() == kDeviceType) {
+      value = c10::Device(at::kCPU);
+    } else {
+      convert_tensors(value, [&](at::Tensor tensor) {
+        if (!tensor.defined() || !tensor.is_privateuseone()) return tensor;
+        if (tensor.is_nested()) keys = keys.add(c10::DispatchKey::NestedTensorCPU);
+        return call.lend(std::move(tensor), argument->writes);
+      });
+    }
+    ++argument;
+  }
+
+  op.redispatchBoxed(keys, &stack);
+
+  call.write_back();
+  for (c10::IValue& value : top(stack, signature.result_count)) {
+    convert_tensors(value, [&](at::Tensor result) { return call.adopt(std::move(result)); });
+  }
+}
+
+}  // namespace
+
+void run_bridged(const c10::OperatorHandle& op, const Signature& signature,
+                 torch::jit::Stack& stack) {
+  const c10::ArrayRef<c10::IValue> values = torch::jit::last(stack, signature.arguments.size());
+  const c10::Stream stream = current_stream(signature.device_of(values));
+  launch(
+      [&] {
+        Launch described{Launch::Kind::kBridged, signature.name, stream};
+        for (size_t i = 0; i < values.size(); ++i) {
+          add_ranges(values[i], signature.arguments[i].writes ? described.writes : described.reads);
+        }
+        return described;
+      },
+      [&](Launch* described) {
+        call_cpu_kernel(op, signature, stream, stack);
+        if (described == nullptr) return;
+        for (const c10::IValue& result : top(stack, signature.result_count)) {
+          add_ranges(result, described->writes);
+        }
+      });
+}
+
+}  // namespace mydev

@@ -1,0 +1,104 @@
+#include "bridge/host_call.h"
+
+#include <ATen/NestedTensorImpl.h>
+
+#include "runtime/stream.h"
+
+namespace mydev {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+
+at::Tensor nested_on(c10::Storage storage, const at::Tensor& like) {
+  const bool on_host = storage.device_type() == at::kCPU;
+  const DispatchKeySet keys(on_host ? DispatchKey::NestedTensorCPU
+                                    : DispatchKey::NestedTensorPrivateUse1);
+  // A nested tensor's shape is three CPU tensors, which must not hold on to device memory.
+  const Redirect host_memory(std::nullopt);
+  const auto* impl = at::native::get_nested_tensor_impl(like);
+  return at::detail::make_tensor<at::native::NestedTensorImpl>(
+      std::move(storage), keys, like.dtype(), impl->get_nested_sizes().clone(),
+      impl->get_nested_strides().clone(), impl->get_storage_offsets().clone());
+}
+
+// A tensor like `like`, on another device's storage.
+at::Tensor same_view_on(c10::Storage storage, const at::Tensor& like) {
+  if (like.is_nested()) return nested_on(std::move(storage), like);
+
+  constexpr DispatchKeySet kValueBits(
+      {DispatchKey::Conjugate, DispatchKey::Negative, DispatchKey::ZeroTensor});
+  const DispatchKeySet backend(storage.device_type() == at::kCPU ? DispatchKey::CPU
+                                                                 : DispatchKey::PrivateUse1);
+  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), backend | (like.key_set() & kValueBits), like.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(),
+                                                    like.storage_offset());
+  if (like.unsafeGetTensorImpl()->is_wrapped_number()) {
+    view.unsafeGetTensorImpl()->set_wrapped_number(true);
+  }
+  return view;
+}
+
+bool same_geometry(const at::Tensor& a, const at::Tensor& b) {
+  return a.is_nested() || (a.sizes() == b.sizes() && a.strides() == b.strides() &&
+                           a.storage_offset() == b.storage_offset());
+}
+
+}  // namespace
+
+HostCall::HostCall(c10::Stream stream)
+    : device_(stream.device()),
+      memory_(stream),
+      redirect_(memory_.is_mapped() ? std::optional(stream) : std::nullopt) {
+  drain(stream);
+}
+
+at::Tensor HostCall::lend(at::Tensor tensor, bool writes) {
+  c10::Storage storage = memory_.lend(tensor, writes);
+  if (Loan* loan = loans_.find(tensor.unsafeGetTensorImpl())) {
+    loan->writes |= writes;
+    return loan->alias;
+  }
+  at::Tensor alias = same_view_on(std::move(storage), tensor);
+  return loans_.add({std::move(tensor), std::move(alias), writes}).alias;
+}
+
+void HostCall::write_back() {
+  memory_.apply_resizes();
+  for (const auto& [tensor, alias, writes] : loans_) {
+    if (!writes) continue;
+    c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
+    // Some kernels compute into a tensor of their own, and set_() their output to it.
+    c10::Storage storage = memory_.adopt(alias.storage());
+    if (!storage.is_alias_of(tensor.storage())) impl->set_storage_keep_dtype(std::move(storage));
+    if (!same_geometry(tensor, alias)) {
+      impl->set_sizes_and_strides(alias.sizes(), alias.strides(), alias.storage_offset());
+    }
+    if (alias.is_conj() != tensor.is_conj()) impl->_set_conj(alias.is_conj());
+    if (alias.is_neg() != tensor.is_neg()) impl->_set_neg(alias.is_neg());
+    memory_.write_back(tensor, alias);
+  }
+}
+
+at::Tensor HostCall::adopt(at::Tensor result) {
+  if (!result.defined() || !result.is_cpu()) return result;
+  for (const Loan& loan : loans_) {
+    if (loan.alias.is_same(result)) return loan.device;
+  }
+  TORCH_CHECK_NOT_IMPLEMENTED(result.layout() == at::kStrided && !result.is_quantized(),
+                              "mydev has only dense tensors, and the result would be ",
+                              result.toString());
+
+  c10::TensorImpl* impl = result.unsafeGetTensorImpl();
+  const bool is_fresh = result.use_count() == 1 && result.storage().use_count() == 1 &&
+                        impl->autograd_meta() == nullptr && !result.is_nested();
+  if (is_fresh && memory_.adopt_in_place(*result.storage().unsafeGetStorageImpl())) {
+    impl->set_storage_keep_dtype(result.storage());  // Makes the tensor look up its device again.
+    impl->_change_backend_component_keys(device_);
+    return result;
+  }
+  return same_view_on(memory_.adopt(result.storage()), result);
+}
+
+}  // namespace mydev

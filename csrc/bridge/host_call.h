@@ -1,0 +1,43 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include "bridge/host_memory.h"
+#include "bridge/redirect.h"
+
+namespace mydev {
+
+// One call of a CPU kernel on device tensors: lend() each argument, call the kernel, write_back(),
+// and adopt() each result.
+class HostCall {
+ public:
+  // Waits for the stream's queued work.
+  explicit HostCall(c10::Stream stream);
+
+  // A CPU tensor with the same geometry and values. The same tensor always gives the same alias.
+  at::Tensor lend(at::Tensor tensor, bool writes);
+
+  // Gives each written tensor the values, size and strides that the kernel left in its alias.
+  void write_back();
+
+  // The device tensor for a result: the argument, if the kernel returned its alias.
+  at::Tensor adopt(at::Tensor result);
+
+ private:
+  struct Loan {
+    at::Tensor device;
+    at::Tensor alias;
+    bool writes;
+    const void* key() const { return device.unsafeGetTensorImpl(); }
+  };
+
+  c10::Device device_;
+  HostMemory memory_;
+  Loans<Loan> loans_;
+  Redirect redirect_;
+  // torch.autocast("cpu") is not about device tensors, whatever they are made of.
+  c10::impl::ExcludeDispatchKeyGuard no_cpu_autocast_{c10::DispatchKey::AutocastCPU};
+};
+
+}  // namespace mydev

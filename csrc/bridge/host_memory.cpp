@@ -1,0 +1,110 @@
+#include "bridge/host_memory.h"
+
+#include <c10/core/CPUAllocator.h>
+
+#include "bridge/redirect.h"
+#include "runtime/allocator.h"
+#include "runtime/kernel.h"
+#include "runtime/transfer.h"
+
+namespace mydev {
+namespace {
+
+void release_device_storage(void* storage) {
+  c10::intrusive_ptr<c10::StorageImpl>::reclaim(static_cast<c10::StorageImpl*>(storage));
+}
+
+// It holds a reference to the storage, since a library may keep an alias past the call.
+c10::DataPtr mapped_pointer(c10::Storage device) {
+  if (!device.data_ptr()) return {};
+  void* host = locate(device.data_ptr(), device.nbytes()).on_host();
+  return {host, device.unsafeReleaseStorageImpl(), release_device_storage, c10::DeviceType::CPU};
+}
+
+// Where a range of the tensor's storage lies in the alias.
+char* staged(const at::Tensor& tensor, const Range& range, const c10::Storage& alias) {
+  const char* start = static_cast<const char*>(tensor.storage().data());
+  return static_cast<char*>(alias.mutable_data()) +
+         (static_cast<const char*>(range.address) - start);
+}
+
+}  // namespace
+
+HostMemory::HostMemory(c10::Stream stream)
+    : stream_(stream), is_mapped_(driver().buffer_map != nullptr) {}
+
+c10::Storage HostMemory::make_alias(const c10::Storage& device) const {
+  c10::Allocator* allocator = c10::GetCPUAllocator();
+  c10::DataPtr data = is_mapped_ ? mapped_pointer(device) : allocator->allocate(device.nbytes());
+  return {c10::Storage::use_byte_size_t(), device.nbytes(), std::move(data), allocator,
+          device.resizable()};
+}
+
+c10::Storage HostMemory::lend(const at::Tensor& tensor, bool writes) {
+  const c10::Storage& device = tensor.storage();
+  Loan* loan = loans_.find(device.unsafeGetStorageImpl());
+  if (writes && device.unsafeGetStorageImpl()->has_materializer()) {
+    device.mutable_data();  // Gives a copy-on-write storage its own memory.
+    drain(stream_);
+    if (loan != nullptr && is_mapped_) loan->alias.set_data_ptr_noswap(mapped_pointer(device));
+  }
+  const Range range = range_of(tensor);
+  if (loan == nullptr) loan = &loans_.add({device, make_alias(device)});
+
+  if (!is_mapped_ && range.size != 0) {
+    char* to = staged(tensor, range, loan->alias);
+    copy_and_wait(stream_, [&] { copy_to_host(stream_, to, range.address, range.size); });
+  }
+  return loan->alias;
+}
+
+void HostMemory::apply_resizes() {
+  for (auto& [device, alias] : loans_) {
+    if (alias.nbytes() == device.nbytes()) continue;
+    if (c10::DataPtr grown = take_redirected(alias.mutable_data_ptr())) {
+      device.set_data_ptr_noswap(std::move(grown));
+      device.set_nbytes(alias.nbytes());
+      alias.set_data_ptr_noswap(mapped_pointer(device));
+    } else {
+      resize_storage(*device.unsafeGetStorageImpl(), alias.nbytes());
+    }
+  }
+}
+
+void HostMemory::write_back(const at::Tensor& tensor, const at::Tensor& alias) {
+  if (is_mapped_) return;
+  const Range range = range_of(tensor);
+  upload(const_cast<void*>(range.address), staged(tensor, range, alias.storage()), range.size);
+}
+
+c10::Storage HostMemory::adopt(const c10::Storage& host) {
+  for (const Loan& loan : loans_) {
+    if (loan.alias.is_alias_of(host)) return loan.device;
+  }
+
+  c10::Storage device;
+  if (c10::DataPtr data = take_redirected(host.mutable_data_ptr())) {
+    device = make_storage(std::move(data), host.nbytes());
+    host.set_data_ptr_noswap(mapped_pointer(device));
+  } else {
+    const size_t size = host.data() == nullptr ? 0 : host.nbytes();
+    device = make_storage(allocate(stream_, size), size);
+    upload(device.mutable_data(), host.data(), size);
+  }
+  // Another result may be a view of the same storage.
+  return loans_.add({std::move(device), host}).device;
+}
+
+bool HostMemory::adopt_in_place(c10::StorageImpl& host) {
+  c10::DataPtr data = take_redirected(host.mutable_data_ptr());
+  if (!data) return false;
+  host.set_data_ptr_noswap(std::move(data));
+  host.set_allocator(device_allocator());
+  return true;
+}
+
+void HostMemory::upload(void* to, const void* from, size_t size) const {
+  if (size != 0) copy_and_wait(stream_, [&] { copy_to_device(stream_, to, from, size); });
+}
+
+}  // namespace mydev

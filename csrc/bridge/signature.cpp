@@ -1,0 +1,123 @@
+#include "bridge/signature.h"
+
+#include <ATen/core/Tensor.h>
+
+#include <set>
+#include <string_view>
+
+#include "runtime/device.h"
+
+namespace mydev {
+namespace {
+
+using OpAndArgument = std::pair<std::string_view, std::string_view>;
+
+// Arguments that CUDA takes from the CPU at any size. Ops are named without their overload.
+const std::set<OpAndArgument> kAlwaysOnCpu = {
+    {"aten::index", "indices"},
+    {"aten::_index_put_impl_", "indices"},
+    {"aten::_ctc_loss", "input_lengths"},
+    {"aten::_ctc_loss", "target_lengths"},
+    {"aten::_ctc_loss_backward", "input_lengths"},
+    {"aten::_ctc_loss_backward", "target_lengths"},
+    {"aten::_fused_adagrad_", "lr"},
+    {"aten::_fused_adam_", "lr"},
+    {"aten::_fused_adamw_", "lr"},
+    {"aten::_fused_sgd_", "lr"},
+    {"aten::_nested_from_padded", "cpu_nested_shape_example"},
+    {"aten::_nested_view_from_buffer", "nested_size"},
+    {"aten::_nested_view_from_buffer", "nested_strides"},
+    {"aten::_nested_view_from_buffer", "offsets"},
+};
+
+// Ops that a 0-d tensor fits by shape, but that take none from the CPU on CUDA.
+const std::set<std::string_view> kNoCpuScalars = {
+    "aten::addbmm",
+    "aten::addmm",
+    "aten::addmv",
+    "aten::addr",
+    "aten::baddbmm",
+    "aten::gather",
+    "aten::index_add",
+    "aten::index_add_",
+    "aten::index_copy",
+    "aten::index_copy_",
+    "aten::index_reduce",
+    "aten::index_reduce_",
+    "aten::index_select",
+    "aten::masked_scatter_",
+    "aten::masked_select",
+    "aten::nll_loss_forward",
+    "aten::put_",
+    "aten::scatter",
+    "aten::scatter_",
+    "aten::scatter_add",
+    "aten::scatter_add_",
+    "aten::scatter_reduce",
+    "aten::scatter_reduce_",
+    "aten::take",
+};
+
+// Arguments that the kernel writes although the schema does not say so.
+const std::set<OpAndArgument> kUndeclaredWrites = {
+    {"aten::native_batch_norm", "running_mean"},
+    {"aten::native_batch_norm", "running_var"},
+    {"aten::batch_norm_update_stats", "running_mean"},
+    {"aten::batch_norm_update_stats", "running_var"},
+};
+
+bool is_generator(const c10::TypePtr& type) {
+  const auto* optional = type->castRaw<c10::OptionalType>();
+  return (optional ? optional->getElementType() : type)->kind() == c10::TypeKind::GeneratorType;
+}
+
+}  // namespace
+
+Signature::Signature(const c10::FunctionSchema& schema)
+    : name(c10::toString(schema.operator_name())), result_count(schema.returns().size()) {
+  const bool takes_cpu_scalars = !kNoCpuScalars.contains(schema.name());
+  for (const c10::Argument& argument : schema.arguments()) {
+    const OpAndArgument key(schema.name(), argument.name());
+    const bool writes = (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) ||
+                        kUndeclaredWrites.contains(key);
+    OnCpu on_cpu = takes_cpu_scalars && !writes ? OnCpu::kIfScalar : OnCpu::kNever;
+    if (kAlwaysOnCpu.contains(key)) on_cpu = OnCpu::kAlways;
+    arguments.push_back({argument.name(), writes, is_generator(argument.type()), on_cpu});
+  }
+}
+
+c10::DeviceIndex Signature::device_of(c10::ArrayRef<c10::IValue> values) const {
+  std::optional<c10::Device> common;
+  size_t first = 0;
+  for (size_t i = 0; i < values.size(); ++i) {
+    for_each_tensor(values[i], [&](const at::Tensor& tensor) {
+      const OnCpu on_cpu = arguments[i].on_cpu;
+      if (tensor.is_cpu() &&
+          (on_cpu == OnCpu::kAlways || (on_cpu == OnCpu::kIfScalar && tensor.dim() == 0))) {
+        return;
+      }
+      if (!common) {
+        common = tensor.device();
+        first = i;
+      }
+      TORCH_CHECK(tensor.device() == *common, name,
+                  ": Expected all tensors to be on the same device, but found at least two "
+                  "devices, ",
+                  *common, " and ", tensor.device(), "! (arguments '", arguments[first].name,
+                  "' and '", arguments[i].name, "')");
+    });
+  }
+  if (common && common->type() == kDeviceType) return common->index();
+
+  // No tensor brought the call here, so a device argument or a generator did.
+  for (const c10::IValue& value : values) {
+    if (value.isDevice() && value.toDevice().type() == kDeviceType)
+      return resolve(value.toDevice());
+    TORCH_CHECK(!value.isGenerator(), name, ": Expected a '", common.value_or(at::kCPU).type(),
+                "' device type for generator but found '", value.toGenerator().device().type(),
+                "'");
+  }
+  return current_device();
+}
+
+}  // namespace mydev

@@ -1,0 +1,49 @@
+/* The kernels that the runtime asks a driver for, by name. All are optional.
+ *
+ * Each entry lists the operands, then the scalars, in order. `?` marks an operand that may be
+ * MYDEV_ABSENT. No operand is empty, and no output overlaps another operand. T is the dtype that
+ * the kernel was looked up for. Sums are kept in A, which is float64 if T is, and else float32.
+ */
+#ifndef MYDEV_KERNELS_H
+#define MYDEV_KERNELS_H
+
+/* Cross-entropy. Operands have any strides. There is one row for each index of [N, d...].
+ *
+ *   logits    in   T [N, C, d...]
+ *   target    in   int64 [N, d...] of class indices, or any float [N, C, d...] of probabilities
+ *   weight    in?  any float [C]
+ *   loss      out  any float, [N, d...] if there is no reduction, else []
+ *   state     out  A [N, MYDEV_CROSS_ENTROPY_STATE, d...], whatever backward wants to know of a row
+ *   divisor   out  A [], what the mean divides by; 1 for the other reductions
+ *
+ *   reduction (integer, a MydevReduction), ignore_index (integer), label_smoothing (real)
+ *
+ * A class index that is out of range fails the kernel with MYDEV_ERROR_INDEX. */
+#define MYDEV_CROSS_ENTROPY_FORWARD "cross_entropy_forward"
+#define MYDEV_CROSS_ENTROPY_STATE 3
+
+/*   logits, target, weight, grad_loss, state, divisor   in; grad_loss is shaped like loss
+ *   grad_logits   out?  T [N, C, d...]
+ *   grad_target   out?  the dtype and shape of a probability target
+ *
+ *   The scalars are those of the forward kernel. */
+#define MYDEV_CROSS_ENTROPY_BACKWARD "cross_entropy_backward"
+
+typedef enum { MYDEV_REDUCE_NONE = 0, MYDEV_REDUCE_MEAN = 1, MYDEV_REDUCE_SUM = 2 } MydevReduction;
+
+/* RMS normalisation over the last dimension. Operands have any strides.
+ *
+ *   input     in   T [N, D]
+ *   weight    in?  T [D]
+ *   output    out  T [N, D]
+ *   scale     out  A [N], 1 / sqrt(mean(input^2) + eps)
+ *
+ *   eps (real) */
+#define MYDEV_RMS_NORM_FORWARD "rms_norm_forward"
+
+/*   input, weight, grad_output, scale   in
+ *   grad_input    out?  T [N, D]
+ *   grad_weight   out?  T [D] */
+#define MYDEV_RMS_NORM_BACKWARD "rms_norm_backward"
+
+#endif /* MYDEV_KERNELS_H */

@@ -1,0 +1,84 @@
+#include "drivers/host/kernel_table.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cstdlib>
+#include <cstring>
+#include <string>
+
+#include "drivers/host/failure.h"
+
+namespace host {
+namespace {
+
+constexpr const char* kNames[] = {"portable", "avx2", "avx512"};
+InstructionSet chosen = InstructionSet::portable;
+
+std::vector<MydevKernel>& all_kernels() {
+  static std::vector<MydevKernel> kernels;
+  return kernels;
+}
+
+InstructionSet best_supported() {
+#ifdef __x86_64__
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) {
+    return InstructionSet::portable;
+  }
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  return avx512 ? InstructionSet::avx512 : InstructionSet::avx2;
+#else
+  return InstructionSet::portable;
+#endif
+}
+
+// " AVX-512 " becomes "avx512".
+std::string normalized(const std::string& text) {
+  std::string name;
+  for (const unsigned char c : text) {
+    if (!std::isspace(c) && c != '-' && c != '_') name += static_cast<char>(std::tolower(c));
+  }
+  return name;
+}
+
+}  // namespace
+
+bool add_kernels(const MydevKernelImpl* kernels, size_t count) {
+  for (size_t i = 0; i < count; ++i) all_kernels().push_back(kernels + i);
+  return true;
+}
+
+void choose_instruction_set() {
+  chosen = best_supported();
+  const char* setting = std::getenv("MYDEV_HOST_ISA");
+  const std::string name = normalized(setting ? setting : "");
+  if (name.empty()) return;
+
+  const std::string shown = std::string("MYDEV_HOST_ISA=\"") + setting + "\"";
+  const auto found = std::find(std::begin(kNames), std::end(kNames), name);
+  if (found == std::end(kNames)) {
+    throw Failure(MYDEV_ERROR, shown + " is not one of portable, avx2 and avx512");
+  }
+  const auto wanted = static_cast<InstructionSet>(found - kNames);
+  if (wanted > chosen) {
+    throw Failure(MYDEV_ERROR,
+                  shown + " is more than this processor has, which is " + instruction_set_name());
+  }
+  chosen = wanted;
+}
+
+const char* instruction_set_name() {
+  return kNames[static_cast<int>(chosen)];
+}
+
+MydevKernel find_kernel(const char* name, MydevDtype dtype) {
+  for (const MydevKernel kernel : all_kernels()) {
+    if (kernel->instruction_set == chosen && kernel->dtype == dtype &&
+        std::strcmp(kernel->name, name) == 0) {
+      return kernel;
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace host

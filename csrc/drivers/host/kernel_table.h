@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "driver/mydev_driver.h"
+
+namespace host {
+
+// A MydevOperand with a host address and its own shape, so that it can wait in a queue.
+struct Operand {
+  char* data = nullptr;
+  MydevDtype dtype = MYDEV_ABSENT;
+  std::vector<int64_t> sizes;
+  std::vector<int64_t> strides;
+};
+
+struct Arguments {
+  std::vector<Operand> operands;
+  std::vector<MydevScalar> scalars;
+};
+
+// The files of kernels/ are compiled once for each of these.
+enum class InstructionSet { portable, avx2, avx512 };
+
+}  // namespace host
+
+struct MydevKernelImpl {
+  host::InstructionSet instruction_set;
+  const char* name;
+  MydevDtype dtype;
+  void (*run)(const host::Arguments&);
+};
+
+namespace host {
+
+// Called as the library loads, before the processor is known. So a caller passes constants, and
+// runs none of its own instruction set's code. Returns true.
+bool add_kernels(const MydevKernelImpl* kernels, size_t count);
+
+// Picks the best set that this processor has, or the one that MYDEV_HOST_ISA names.
+void choose_instruction_set();
+const char* instruction_set_name();
+
+MydevKernel find_kernel(const char* name, MydevDtype dtype);
+
+}  // namespace host

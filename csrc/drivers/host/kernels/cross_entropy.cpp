@@ -1,0 +1,230 @@
+// Every form of cross-entropy is, for one row with logits x,
+//
+//   loss = -sum_c q[c] * log_softmax(x)[c],      d loss / d x[c] = sum(q) * softmax(x)[c] - q[c],
+//
+// where q[c] = weight[c] * ((1 - smoothing) * target[c] + smoothing / C), and a class index stands
+// for a one-hot target. q has a dense part (probabilities, smoothing), which vectors handle, and a
+// spike at the class index, which is one scalar a row.
+
+#include <cmath>
+#include <string>
+
+#include "driver/mydev_kernels.h"
+#include "drivers/host/failure.h"
+#include "drivers/host/kernels/tiling.h"
+#include "drivers/host/parallel.h"
+
+namespace host::MYDEV_ISA {
+namespace {
+
+// What forward leaves for each row. The log-sum-exp is kept as its two terms, since adding them
+// would round away the second when logits are large.
+enum State { kMax, kLogSum, kMass };
+static_assert(kMass + 1 == MYDEV_CROSS_ENTROPY_STATE);
+
+// The operands and scalars that forward and backward share.
+template <class A>
+struct Problem {
+  explicit Problem(const Arguments& arguments)
+      : has_indices(arguments.operands[1].dtype == MYDEV_INT64),
+        logits(Matrix::of(arguments.operands[0])),
+        target((has_indices ? Matrix::per_row : Matrix::of)(arguments.operands[1])),
+        weight(Matrix::per_column(arguments.operands[2])),
+        loss(Matrix::per_row(arguments.operands[3])),
+        state(Matrix::of(arguments.operands[4])),
+        divisor(reinterpret_cast<A*>(arguments.operands[5].data)),
+        grad_logits(Matrix::of(arguments.operands.size() > 6 ? arguments.operands[6] : Operand{})),
+        grad_target(Matrix::of(arguments.operands.size() > 7 ? arguments.operands[7] : Operand{})),
+        tiling(arguments.operands[0].sizes,
+               {&logits, &target, &weight, &loss, &state, &grad_logits, &grad_target}),
+        reduction(arguments.scalars[0].integer),
+        ignore_index(arguments.scalars[1].integer),
+        kept(1 - arguments.scalars[2].real),
+        spread(arguments.scalars[2].real / tiling.columns()),
+        has_dense_part(!has_indices || arguments.scalars[2].real != 0) {}
+
+  bool is_class(int64_t index) const { return index >= 0 && index < tiling.columns(); }
+
+  bool has_indices;
+  Matrix logits, target, weight, loss, state;  // In backward, `loss` is its gradient.
+  A* divisor;
+  Matrix grad_logits, grad_target;
+  Tiling<A> tiling;
+  int64_t reduction, ignore_index;
+  A kept, spread;
+  bool has_dense_part;
+};
+
+// q, for the rows of one tile.
+template <class A>
+struct Coefficients {
+  Coefficients(const Problem<A>& p, const typename Tiling<A>::Tile& tile)
+      : target(p.tiling.strip(p.target, tile)),
+        weight(p.tiling.strip(p.weight, tile)),
+        kept(p.kept),
+        spread(p.spread) {}
+
+  [[gnu::always_inline]] Vec<A> weighted(Vec<A> v, int64_t step, int count) const {
+    return weight ? v * weight.load_any(step, count) : v;
+  }
+  [[gnu::always_inline]] Vec<A> dense(int64_t step, int count) const {
+    if (target.dtype == MYDEV_INT64) return weighted(splat(spread), step, count);
+    return weighted(target.load_any(step, count) * kept + spread, step, count);
+  }
+  int64_t class_index(int row) const { return *target.template at<int64_t>(row); }
+  A class_weight(int64_t index) const { return weight ? weight.get(0, index) : 1; }
+
+  Strip<A> target, weight;
+  A kept, spread;
+};
+
+struct Totals {
+  double loss = 0;
+  double divisor = 0;
+  std::string bad_target;
+};
+
+template <class T, class A>
+void forward_tile(const Problem<A>& p, const typename Tiling<A>::Tile tile, Totals& totals) {
+  const Tiling<A>& tiling = p.tiling;
+  const Strip<A> x = tiling.strip(p.logits, tile);
+  const Coefficients<A> q(p, tile);
+
+  // Only the first sweep reads memory; the later ones find the tile in cache.
+  const Vec<A> max = tiling.template max<T>(tile, x);
+  const int64_t next_tile = tile.rows * x.row_stride;
+  const Vec<A> sum = tiling.sum(tile, [=](int64_t step, int count) __attribute__((always_inline)) {
+    __builtin_prefetch(x.data + next_tile + step * x.step_stride, 0, 2);
+    return exp_nonpositive<A>(first_lanes<A>(x.template load<T>(step, count) - max, count, 0));
+  });
+  Vec<A> dense_mass{}, dense_dot{};
+  if (p.has_dense_part) {
+    dense_mass = tiling.sum(tile, [=](int64_t step, int count) __attribute__((always_inline)) {
+      return q.dense(step, count);
+    });
+    dense_dot = tiling.sum(tile, [=](int64_t step, int count) __attribute__((always_inline)) {
+      return q.dense(step, count) * (x.template load<T>(step, count) - max);
+    });
+  }
+
+  const Strip<A> state = tiling.strip(p.state, tile), losses = tiling.strip(p.loss, tile);
+  for (int row = 0; row < tile.rows; ++row) {
+    const A log_sum = std::log(sum[row]);
+    A mass = dense_mass[row], loss = mass * log_sum - dense_dot[row], count = 1;
+    if (p.has_indices) {
+      const int64_t index = q.class_index(row);
+      if (index == p.ignore_index) {
+        mass = loss = count = 0;
+      } else if (p.is_class(index)) {
+        count = q.class_weight(index);
+        mass += p.kept * count;
+        loss += p.kept * count * (log_sum - (x.get(row, index) - max[row]));
+      } else {
+        mass = loss = std::numeric_limits<A>::quiet_NaN();
+        if (totals.bad_target.empty()) {
+          totals.bad_target =
+              std::to_string(index) + " at row " + std::to_string(tiling.row_number(tile, row));
+        }
+      }
+    }
+    *state.template at<A>(row, kMax) = max[row];
+    *state.template at<A>(row, kLogSum) = log_sum;
+    *state.template at<A>(row, kMass) = mass;
+    if (p.reduction == MYDEV_REDUCE_NONE) losses.set(row, 0, loss);
+    totals.loss += loss;
+    totals.divisor += count;
+  }
+}
+
+template <class T, class A = Accumulator<T>>
+void forward(const Arguments& arguments) {
+  const Problem<A> p(arguments);
+
+  // Chunks depend on the shape alone, so that any number of threads gives the same sum.
+  const int64_t tiles = p.tiling.tiles(), chunk = p.tiling.grain();
+  std::vector<Totals> chunks((tiles + chunk - 1) / chunk);
+  parallel_for(chunks.size(), 1, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin * chunk; i < std::min(end * chunk, tiles); ++i) {
+      forward_tile<T>(p, p.tiling.tile(i), chunks[i / chunk]);
+    }
+  });
+  Totals all;
+  for (const Totals& part : chunks) {
+    all.loss += part.loss;
+    all.divisor += part.divisor;
+    if (all.bad_target.empty()) all.bad_target = part.bad_target;
+  }
+
+  const double divisor = p.reduction == MYDEV_REDUCE_MEAN ? all.divisor : 1;
+  *p.divisor = divisor;
+  if (p.reduction != MYDEV_REDUCE_NONE) {
+    p.tiling.strip(p.loss, p.tiling.tile(0)).set(0, 0, all.loss / divisor);
+  }
+  if (!all.bad_target.empty()) {
+    throw Failure(MYDEV_ERROR_INDEX,
+                  "cross_entropy: target " + all.bad_target + " is out of bounds for " +
+                      std::to_string(p.tiling.columns()) + " classes (ignore_index is " +
+                      std::to_string(p.ignore_index) + ")");
+  }
+}
+
+template <class T, class A>
+void backward_tile(const Problem<A>& p, const typename Tiling<A>::Tile tile) {
+  const Tiling<A>& tiling = p.tiling;
+  const Strip<A> x = tiling.strip(p.logits, tile), state = tiling.strip(p.state, tile);
+  const Strip<A> grad_loss = tiling.strip(p.loss, tile);
+  const Coefficients<A> q(p, tile);
+
+  const auto is_ignored = [&](int row) {
+    return p.has_indices && q.class_index(row) == p.ignore_index;
+  };
+  const auto saved = [&](State which) {
+    return tiling.by_row(tile, [&](int row) { return *state.template at<A>(row, which); });
+  };
+  const Vec<A> max = saved(kMax), log_sum = saved(kLogSum);
+  const Vec<A> g = tiling.by_row(
+      tile, [&](int row) { return is_ignored(row) ? 0 : grad_loss.get(row) / *p.divisor; });
+  const Vec<A> g_mass = g * saved(kMass);
+  const auto log_softmax = [=](int64_t step, int count) __attribute__((always_inline)) {
+    return first_lanes<A>(x.template load<T>(step, count) - max - log_sum, count, 0);
+  };
+
+  if (const Strip<A> grad = tiling.strip(p.grad_target, tile)) {
+    tiling.sweep(tile, [=](int64_t step, int count) {
+      grad.store_any(step, count, q.weighted(-g * q.kept * log_softmax(step, count), step, count));
+    });
+  }
+
+  const Strip<A> grad = tiling.strip(p.grad_logits, tile);
+  if (!grad) return;
+  const bool has_dense_part = p.has_dense_part;
+  tiling.sweep(tile, [=](int64_t step, int count) __attribute__((always_inline)) {
+    Vec<A> v = g_mass * exp_nonpositive<A>(log_softmax(step, count));
+    if (has_dense_part) v -= g * q.dense(step, count);
+    grad.template store<T>(step, count, v);
+  });
+  if (!p.has_indices) return;
+
+  // The spike's element is computed afresh, so that it is rounded to T only once.
+  for (int row = 0; row < tile.rows; ++row) {
+    const int64_t index = q.class_index(row);
+    if (is_ignored(row) || !p.is_class(index)) continue;
+    const A softmax = std::exp(x.get(row, index) - max[row] - log_sum[row]);
+    const A coefficient = q.class_weight(index) * (p.kept + p.spread);
+    grad.set(row, index, g_mass[row] * softmax - g[row] * coefficient);
+  }
+}
+
+template <class T, class A = Accumulator<T>>
+void backward(const Arguments& arguments) {
+  const Problem<A> p(arguments);
+  parallel_for(p.tiling.tiles(), p.tiling.grain(), [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) backward_tile<T>(p, p.tiling.tile(i));
+  });
+}
+
+HOST_FLOAT_KERNEL(MYDEV_CROSS_ENTROPY_FORWARD, forward);
+HOST_FLOAT_KERNEL(MYDEV_CROSS_ENTROPY_BACKWARD, backward);
+
+}  // namespace
+}  // namespace host::MYDEV_ISA

@@ -1,0 +1,107 @@
+// Vectors as wide as the instruction set that the including file is compiled for.
+//
+// Note [One source, three instruction sets]
+// The build compiles each file of this folder once a set, with MYDEV_ISA naming it. All code here
+// lives in a namespace of that name, so the linker never mistakes one set's function for
+// another's. For the templates that the sets share (std::vector, say) it keeps the first copy that
+// it meets, which is why the build links the portable objects first.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+namespace host::MYDEV_ISA {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <class T, int kBytes = kVectorBytes>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kBytes)));
+};
+template <class A>
+using Vec = typename VectorOf<A>::type;
+template <class A>
+using IntegerLike = std::conditional_t<sizeof(A) == 4, int32_t, int64_t>;
+template <class A>
+constexpr int kLanes = kVectorBytes / sizeof(A);
+
+template <class A>
+Vec<A> splat(A value) {
+  return value - Vec<A>{};
+}
+
+// Replaces the lanes from `count` on.
+template <class A>
+Vec<A> first_lanes(Vec<A> v, int count, A rest) {
+  if (count == kLanes<A>) return v;
+  Vec<IntegerLike<A>> lane{};
+  for (int i = 0; i < kLanes<A>; ++i) lane[i] = i;
+  return lane < count ? v : splat(rest);
+}
+
+template <class V>
+V maximum(V a, V b) {
+  return a > b ? a : b;
+}
+
+// Combines the lanes of v, by halves.
+template <class A, class V, class Combine>
+A fold(V v, Combine combine) {
+  if constexpr (sizeof(V) == 2 * sizeof(A)) {
+    return combine(A{v[0]}, A{v[1]});
+  } else {
+    typename VectorOf<A, sizeof(V) / 2>::type halves[2];
+    std::memcpy(halves, &v, sizeof(v));
+    return fold<A>(combine(halves[0], halves[1]), combine);
+  }
+}
+
+// e^x for x <= 0, to about an ulp. NaN stays NaN, and what would be denormal becomes 0.
+template <class A>
+[[gnu::always_inline]] inline Vec<A> exp_nonpositive(Vec<A> x) {
+  constexpr bool kSingle = std::is_same_v<A, float>;
+  constexpr int kMantissaBits = std::numeric_limits<A>::digits - 1;
+  constexpr int kDegree = kSingle ? 7 : 13;
+  constexpr A kLowest = kSingle ? -86.5 : -707.0;
+  // ln 2 in two parts; the first is short enough that n times it is exact.
+  constexpr A kLn2High = kSingle ? 0.693359375 : 0.6931471803691238;
+  constexpr A kLn2Low = kSingle ? -2.1219444005469057e-4 : 1.9082149292705877e-10;
+  // Adding this rounds to an integer, and leaves the integer, as an exponent, in the lowest bits.
+  constexpr A kRound =
+      A{1.5} * (int64_t{1} << kMantissaBits) + (std::numeric_limits<A>::max_exponent - 1);
+
+  // e^x = 2^n * e^r, where |r| <= ln 2 / 2 is small enough for a Taylor series.
+  const auto underflows = x < kLowest;
+  x = underflows ? Vec<A>{} : x;
+  const Vec<A> rounded = x * A(1.4426950408889634) + kRound;
+  const Vec<A> n = rounded - kRound;
+  const Vec<A> r = x - n * kLn2High - n * kLn2Low;
+
+  double coefficient = 1;
+#pragma GCC unroll 16
+  for (int k = 2; k <= kDegree; ++k) coefficient /= k;
+  Vec<A> series = splat(static_cast<A>(coefficient));
+#pragma GCC unroll 16
+  for (int k = kDegree; k > 0; --k) {
+    coefficient *= k;
+    series = series * r + static_cast<A>(coefficient);
+  }
+  using Bits = Vec<std::make_unsigned_t<IntegerLike<A>>>;
+  const auto power = std::bit_cast<Vec<A>>(std::bit_cast<Bits>(rounded) << kMantissaBits);
+  return underflows ? Vec<A>{} : series * power;
+}
+
+}  // namespace host::MYDEV_ISA

@@ -1,0 +1,95 @@
+#include "drivers/host/queue.h"
+
+#include <utility>
+
+namespace host {
+
+uint64_t Queue::enqueue(Task task) {
+  std::unique_lock lock(mutex_);
+  if (stopped_) return 0;
+  if (!worker_.joinable()) worker_ = std::thread([this] { serve(); });
+  tasks_.push_back(std::move(task));
+  const uint64_t ticket = ++submitted_;
+  lock.unlock();
+  has_work_.notify_one();
+  return ticket;
+}
+
+void Queue::run_next(std::unique_lock<std::mutex>& lock) {
+  std::function<void()> work = std::move(tasks_.front().work);
+  tasks_.pop_front();
+  running_ = true;
+  lock.unlock();
+
+  std::exception_ptr failure;
+  try {
+    work();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  work = nullptr;
+
+  lock.lock();
+  if (failure && !failure_) {
+    failure_ = std::move(failure);
+    failed_ = true;
+  }
+  running_ = false;
+  ++completed_;
+  progressed_.notify_all();
+}
+
+void Queue::serve() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    has_work_.wait(lock, [this] { return stopped_ || (!running_ && !tasks_.empty()); });
+    if (stopped_) return;
+    run_next(lock);
+  }
+}
+
+bool Queue::wait(uint64_t ticket, std::chrono::milliseconds timeout) {
+  if (is_done(ticket)) return true;
+  const Clock::time_point deadline = Clock::now() + timeout;
+  std::unique_lock lock(mutex_);
+  while (!is_done(ticket) && !stopped_) {
+    if (Clock::now() >= deadline) return false;
+    if (running_ || tasks_.front().blocking) {
+      progressed_.wait_until(lock, deadline);
+    } else {
+      run_next(lock);
+      if (!tasks_.empty()) has_work_.notify_one();
+    }
+  }
+  return true;
+}
+
+void Queue::report_failure() {
+  if (!failed_) return;
+  const std::lock_guard lock(mutex_);
+  failed_ = false;
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+}
+
+void Queue::block_until(Clock::time_point deadline) {
+  std::unique_lock lock(mutex_);
+  progressed_.wait_until(lock, deadline, [this] { return stopped_.load(); });
+}
+
+void Queue::block_on(Queue& other, uint64_t ticket) {
+  while (!stopped_ && !other.wait(ticket, std::chrono::milliseconds(20))) {
+  }
+}
+
+void Queue::stop() {
+  std::unique_lock lock(mutex_);
+  stopped_ = true;
+  has_work_.notify_all();
+  progressed_.notify_all();
+  progressed_.wait(lock, [this] { return !running_; });
+  std::thread worker = std::move(worker_);
+  lock.unlock();
+  if (worker.joinable()) worker.join();
+}
+
+}  // namespace host

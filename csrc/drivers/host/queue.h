@@ -1,0 +1,80 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <cstdint>
+#include <deque>
+#include <exception>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+namespace host {
+
+using Clock = std::chrono::steady_clock;
+
+// A stream: tasks that run one at a time, in order, on a thread that starts with the first of them.
+class Queue {
+ public:
+  // Waking a thread takes tens of microseconds, so a task's cost decides who runs it.
+  enum class Cost {
+    kSmall,    // The submitter, if the queue is idle.
+    kLarge,    // The worker, or a thread that waits for it and gets there first.
+    kBlocking  // Only the worker: it waits for time or for an event, and waiters must time out.
+  };
+
+  ~Queue() { stop(); }
+
+  // Returns the task's ticket. A task that runs at once throws its failure from here.
+  template <class Work>
+  uint64_t submit(Cost cost, Work&& work) {
+    if (cost == Cost::kSmall && is_done(last_ticket())) {
+      work();
+      return 0;
+    }
+    return enqueue({std::forward<Work>(work), cost == Cost::kBlocking});
+  }
+
+  uint64_t last_ticket() const { return submitted_.load(std::memory_order_acquire); }
+  bool is_done(uint64_t ticket) const {
+    return completed_.load(std::memory_order_acquire) >= ticket;
+  }
+  // False if the time ran out first.
+  bool wait(uint64_t ticket, std::chrono::milliseconds timeout);
+
+  // Throws the first failure of a queued task since the last call, if there is one.
+  void report_failure();
+
+  // For blocking tasks. Both return early once this queue stops.
+  void block_until(Clock::time_point deadline);
+  void block_on(Queue& other, uint64_t ticket);
+
+  // Drops the tasks that have not started, and all later ones.
+  void stop();
+
+ private:
+  struct Task {
+    std::function<void()> work;
+    bool blocking;
+  };
+
+  uint64_t enqueue(Task task);
+  void run_next(std::unique_lock<std::mutex>& lock);
+  void serve();
+
+  std::mutex mutex_;
+  std::condition_variable has_work_;
+  std::condition_variable progressed_;
+  std::deque<Task> tasks_;
+  bool running_ = false;
+  std::exception_ptr failure_;
+  std::thread worker_;
+  // Written under the mutex. They are atomic so that asking an idle queue takes no lock.
+  std::atomic<uint64_t> submitted_ = 0;
+  std::atomic<uint64_t> completed_ = 0;
+  std::atomic<bool> failed_ = false;
+  std::atomic<bool> stopped_ = false;
+};
+
+}  // namespace host

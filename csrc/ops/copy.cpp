@@ -1,0 +1,132 @@
+// copy_ and item(). A driver only moves runs of bytes, so a copy that changes layout or dtype is
+// done on one side of the link, and the bytes then cross as they are.
+
+#include <ATen/MemoryOverlap.h>
+#include <ATen/ops/_local_scalar_dense.h>
+#include <ATen/ops/copy.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <ATen/ops/empty_strided.h>
+#include <torch/library.h>
+
+#include "bridge/bridge.h"
+#include "runtime/activation.h"
+#include "runtime/event.h"
+#include "runtime/kernel.h"
+#include "runtime/pinned_allocator.h"
+#include "runtime/transfer.h"
+
+namespace mydev {
+namespace {
+
+// Whether copying the bytes of one to the other copies the values.
+bool have_same_bytes(const at::Tensor& a, const at::Tensor& b) {
+  if (a.dtype() != b.dtype() || a.is_conj() != b.is_conj() || a.is_neg() != b.is_neg() ||
+      a.sizes() != b.sizes()) {
+    return false;
+  }
+  return (a.is_contiguous() && b.is_contiguous()) ||
+         (a.is_non_overlapping_and_dense() && a.strides() == b.strides());
+}
+
+// An empty tensor on `device` that has the same bytes as `like`, which is dense.
+at::Tensor twin_on(at::Device device, const at::Tensor& like, bool pinned) {
+  at::Tensor twin = at::empty_strided(like.sizes(), like.strides(),
+                                      like.options().device(device).pinned_memory(pinned));
+  twin._set_conj(like.is_conj());
+  twin._set_neg(like.is_neg());
+  return twin;
+}
+
+void* writable_bytes(const at::Tensor& tensor) {
+  range_of(tensor);  // Throws if the storage is too small.
+  return tensor.mutable_data_ptr();
+}
+
+// The copy is ordered after both devices' current streams, and both are ordered after it.
+void transfer_between_devices(const at::Tensor& to, const at::Tensor& from) {
+  const c10::Stream sender = current_stream(from.device().index());
+  const c10::Stream receiver = current_stream(to.device().index());
+  void* target = writable_bytes(to);
+  Event(receiver).block(sender);
+  copy_on_device(sender, target, range_of(from).address, to.nbytes());
+  Event(sender).block(receiver);
+}
+
+void transfer_with_host(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
+  const c10::Stream stream = current_stream((to.is_cpu() ? from : to).device().index());
+  void* target = writable_bytes(to);
+  const void* source = range_of(from).address;
+  const auto queue_copy = [&] {
+    (to.is_cpu() ? copy_to_host : copy_to_device)(stream, target, source, to.nbytes());
+  };
+  // Only pinned memory can be kept alive for the copy, which record_event sees to.
+  void* host = to.is_cpu() ? target : const_cast<void*>(source);
+  if (non_blocking && pinned_allocator()->record_event(host, nullptr, stream)) return queue_copy();
+  copy_and_wait(stream, queue_copy);
+}
+
+void copy_across(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
+  if (!to.is_non_overlapping_and_dense()) {
+    const at::Tensor landing = at::empty_like(to);
+    copy_across(landing, from, non_blocking && !to.is_cpu());
+    to.copy_(landing);
+    return;
+  }
+
+  // As on CUDA, pageable memory is read before a non-blocking copy returns.
+  const bool needs_pinned = non_blocking && from.is_cpu();
+  const bool is_ready =
+      have_same_bytes(to, from) && (!needs_pinned || is_pinned(from.const_data_ptr()));
+  const at::Tensor source = is_ready ? from : twin_on(from.device(), to, needs_pinned).copy_(from);
+  if (to.is_cpu() || from.is_cpu()) return transfer_with_host(to, source, non_blocking);
+  transfer_between_devices(to, source);
+}
+
+at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
+  if (to.device() == from.device()) {
+    if (to.numel() != 0 && have_same_bytes(to, from) &&
+        at::get_overlap_status(to, from) == at::MemOverlapStatus::No) {
+      void* target = writable_bytes(to);
+      copy_on_device(current_stream(to.device().index()), target, range_of(from).address,
+                     to.nbytes());
+    } else {
+      run_bridged<at::_ops::copy_>(to, from, false);
+    }
+    return to;
+  }
+
+  const at::Tensor& other = to.is_privateuseone() ? from : to;
+  if (!other.is_cpu() && !other.is_privateuseone()) return to.copy_(from.cpu());
+  at::assert_no_internal_overlap(to);
+  const at::Tensor expanded = from.sizes() == to.sizes() ? from : from.expand(to.sizes());
+  if (to.numel() != 0) copy_across(to, expanded, non_blocking);
+  return to;
+}
+
+at::Scalar local_scalar_dense(const at::Tensor& self) {
+  TORCH_CHECK(self.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
+  const at::Tensor host = at::empty({}, self.options().device(at::kCPU));
+  const c10::Stream stream = current_stream(self.device().index());
+  copy_and_wait(stream, [&] {
+    copy_to_host(stream, host.mutable_data_ptr(), range_of(self).address, self.itemsize());
+  });
+  return at::_local_scalar_dense(host);
+}
+
+MYDEV_KERNELS(PrivateUse1, m) {
+  m.impl("_copy_from", TORCH_FN(copy_from));
+  m.impl("_local_scalar_dense", TORCH_FN(local_scalar_dense));
+}
+
+// The fallbacks at these keys resolve the bit with a copy, which would come back here without end.
+MYDEV_KERNELS(Conjugate, m) {
+  m.impl("_copy_from", torch::CppFunction::makeFallthrough());
+}
+
+MYDEV_KERNELS(Negative, m) {
+  m.impl("_copy_from", torch::CppFunction::makeFallthrough());
+}
+
+}  // namespace
+}  // namespace mydev

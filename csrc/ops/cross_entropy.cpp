@@ -1,0 +1,141 @@
+#include "ops/cross_entropy.h"
+
+#include <ATen/OpMathType.h>
+#include <ATen/ops/cross_entropy_loss_compositeimplicitautograd_dispatch.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_like.h>
+#include <torch/library.h>
+
+#include "driver/mydev_kernels.h"
+#include "runtime/activation.h"
+#include "runtime/kernel.h"
+
+namespace mydev {
+namespace {
+
+static_assert(int{MYDEV_REDUCE_NONE} == at::Reduction::None &&
+              int{MYDEV_REDUCE_MEAN} == at::Reduction::Mean &&
+              int{MYDEV_REDUCE_SUM} == at::Reduction::Sum);
+
+// The tensors of a call, and what follows from their shapes and dtypes.
+struct Operands {
+  explicit Operands(const Tensors& inputs)
+      : logits(inputs[0]), target(inputs[1]), weight(inputs[2]) {}
+
+  bool has_probabilities() const { return target.is_floating_point(); }
+  int64_t class_dim() const { return logits.dim() == 1 ? 0 : 1; }
+
+  at::DimVector row_shape() const {
+    at::DimVector shape(logits.sizes());
+    shape.erase(shape.begin() + class_dim());
+    return shape;
+  }
+
+  // Mixed precision keeps class weights in float32, and wants its loss in float32 too.
+  bool has_wider_weight() const {
+    return weight.defined() && weight.scalar_type() == at::kFloat &&
+           at::isReducedFloatingType(logits.scalar_type());
+  }
+
+  at::ScalarType loss_dtype() const {
+    const at::ScalarType dtype = at::promoteTypes(logits.scalar_type(), target.scalar_type());
+    return weight.defined() ? at::promoteTypes(dtype, weight.scalar_type()) : dtype;
+  }
+
+  // The kernels always have a batch dimension.
+  at::Tensor batched(const at::Tensor& tensor) const {
+    return logits.dim() == 1 && tensor.defined() ? tensor.unsqueeze(0) : tensor;
+  }
+
+  at::Tensor kernel_target() const {
+    return batched(target.scalar_type() == at::kByte ? target.to(at::kLong) : target);
+  }
+
+  const at::Tensor &logits, &target, &weight;
+};
+
+}  // namespace
+
+at::Tensor CrossEntropy::decompose(const Tensors& inputs) const {
+  const Operands in(inputs);
+  return at::compositeimplicitautograd::cross_entropy_loss_symint(
+      in.has_wider_weight() ? in.logits.to(at::kFloat) : in.logits, in.target,
+      as_optional(in.weight), reduction_, ignore_index_, label_smoothing_);
+}
+
+bool CrossEntropy::supports(const Tensors& inputs) const {
+  const Operands in(inputs);
+  const at::Tensor& logits = in.logits;
+  if (!is_plain_operand(logits, logits) || !logits.is_floating_point() || logits.dim() == 0 ||
+      reduction_ < 0 || reduction_ >= at::Reduction::END || ignore_index_.is_symbolic() ||
+      !(label_smoothing_ >= 0 && label_smoothing_ <= 1)) {
+    return false;
+  }
+
+  const bool is_byte =
+      in.target.scalar_type() == at::kByte && in.target.device() == logits.device();
+  if (!is_byte && !is_plain_operand(in.target, logits)) return false;
+  const bool target_fits = in.has_probabilities()
+                               ? in.target.sizes() == logits.sizes() && ignore_index_ < 0
+                               : in.target.sizes() == at::IntArrayRef(in.row_shape());
+
+  // The kernel has no gradient for the weight.
+  const at::Tensor& weight = in.weight;
+  const bool weight_fits =
+      !weight.defined() ||
+      (is_plain_operand(weight, logits) && weight.is_floating_point() && !weight.requires_grad() &&
+       weight.dim() == 1 && weight.size(0) == logits.size(in.class_dim()) &&
+       (in.has_probabilities() || weight.dtype() == logits.dtype() || in.has_wider_weight()));
+
+  return target_fits && weight_fits && Kernel(MYDEV_CROSS_ENTROPY_FORWARD, logits) &&
+         Kernel(MYDEV_CROSS_ENTROPY_BACKWARD, logits);
+}
+
+FusedOp::Forward CrossEntropy::forward(const Tensors& inputs) const {
+  const Operands in(inputs);
+  const at::Tensor logits = in.batched(in.logits);
+  const bool per_row = reduction_ == at::Reduction::None;
+  const at::Tensor loss = at::empty(per_row ? in.row_shape() : at::DimVector(),
+                                    logits.options().dtype(in.loss_dtype()));
+
+  const at::TensorOptions wide = logits.options().dtype(at::toOpMathType(logits.scalar_type()));
+  at::DimVector state_shape(logits.sizes());
+  state_shape[1] = MYDEV_CROSS_ENTROPY_STATE;
+  const at::Tensor state = at::empty(state_shape, wide), divisor = at::empty({}, wide);
+
+  Kernel(MYDEV_CROSS_ENTROPY_FORWARD, logits)
+      .launch({logits, in.kernel_target(), in.weight},
+              {per_row ? in.batched(loss) : loss, state, divisor},
+              {{.integer = reduction_},
+               {.integer = ignore_index_.expect_int()},
+               {.real = label_smoothing_}});
+  return {loss, {state, divisor}};
+}
+
+Tensors CrossEntropy::backward(const at::Tensor& grad, const Tensors& inputs, const Tensors& saved,
+                               const std::vector<bool>& wanted) const {
+  const Operands in(inputs);
+  const at::Tensor grad_logits = wanted[0] ? at::empty_like(in.logits) : at::Tensor();
+  const at::Tensor grad_target = wanted[1] ? at::empty_like(in.target) : at::Tensor();
+  Kernel(MYDEV_CROSS_ENTROPY_BACKWARD, in.logits)
+      .launch({in.batched(in.logits), in.kernel_target(), in.weight,
+               reduction_ == at::Reduction::None ? in.batched(grad) : grad, saved[0], saved[1]},
+              {in.batched(grad_logits), in.batched(grad_target)},
+              {{.integer = reduction_},
+               {.integer = ignore_index_.expect_int()},
+               {.real = label_smoothing_}});
+  return {grad_logits, grad_target, at::Tensor()};
+}
+
+static at::Tensor cross_entropy_loss(const at::Tensor& logits, const at::Tensor& target,
+                                     const std::optional<at::Tensor>& weight, int64_t reduction,
+                                     c10::SymInt ignore_index, double label_smoothing) {
+  return CrossEntropy(reduction, std::move(ignore_index), label_smoothing)
+      .run({logits, target, weight.value_or(at::Tensor())});
+}
+
+MYDEV_KERNELS(PrivateUse1, m) {
+  m.impl("cross_entropy_loss", TORCH_FN(cross_entropy_loss));
+}
+
+}  // namespace mydev

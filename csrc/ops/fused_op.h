@@ -1,0 +1,42 @@
+// A composite op that the device computes in one kernel each way. docs/overrides.md is the guide.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+#include <vector>
+
+namespace mydev {
+
+using Tensors = std::vector<at::Tensor>;
+
+// An object holds the arguments of one call that are not tensors. The tensors are `inputs`, where
+// an optional one that is missing is undefined.
+class FusedOp : public torch::CustomClassHolder {
+ public:
+  struct Forward {
+    at::Tensor output;
+    Tensors saved;  // For backward, beside the inputs.
+  };
+
+  // torch's own implementation. It takes all that the kernels can't, and raises the op's errors.
+  virtual at::Tensor decompose(const Tensors& inputs) const = 0;
+
+  // Whether the arguments are valid, and forward and backward can take them.
+  virtual bool supports(const Tensors& inputs) const = 0;
+  virtual Forward forward(const Tensors& inputs) const = 0;
+  // One gradient an input; undefined where `wanted` is false.
+  virtual Tensors backward(const at::Tensor& grad, const Tensors& inputs, const Tensors& saved,
+                           const std::vector<bool>& wanted) const = 0;
+
+  // The op's kernel under PrivateUse1, which is reached where autograd is off.
+  at::Tensor run(const Tensors& inputs) const {
+    return supports(inputs) ? forward(inputs).output : decompose(inputs);
+  }
+};
+
+inline std::optional<at::Tensor> as_optional(const at::Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
+
+}  // namespace mydev

@@ -1,0 +1,98 @@
+#include "runtime/allocator.h"
+
+#include "runtime/block_cache.h"
+#include "runtime/transfer.h"
+
+namespace mydev {
+namespace {
+
+void free_block(void* context) {
+  if (in_bad_fork()) return;
+  auto* block = static_cast<Block*>(context);
+  BlockCache::of(block->segment->device).free(block);
+}
+
+struct Allocator final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t size) override { return mydev::allocate(current_stream(-1), size); }
+
+  // Says that copy-on-write may share the memory.
+  bool is_simple_data_ptr(const c10::DataPtr& data) const override {
+    return data.get() == nullptr || data.get_deleter() == free_block;
+  }
+
+  void copy_data(void* to, const void* from, size_t size) const override {
+    if (size != 0) copy_on_device(current_stream(locate(to, size).segment->device), to, from, size);
+  }
+
+  bool initialized() override { return true; }
+
+  void emptyCache(c10::MempoolId_t) override {
+    for (c10::DeviceIndex i = 0; i < device_count(); ++i) BlockCache::of(i).release_unused();
+  }
+
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
+    handle_of(stream);  // Throws now, and not when the block is freed, if it is no stream of ours.
+    // Memory that came from elsewhere (DLPack, say) is not ours to reuse.
+    if (Block* block = data.cast_context<Block>(free_block)) {
+      BlockCache::of(block->segment->device).record_stream(block, stream);
+    }
+  }
+
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
+    return BlockCache::of(device).stats();
+  }
+
+  void resetAccumulatedStats(c10::DeviceIndex device) override {
+    BlockCache::of(device).reset_accumulated_stats();
+  }
+
+  void resetPeakStats(c10::DeviceIndex device) override {
+    BlockCache::of(device).reset_peak_stats();
+  }
+
+  std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    const size_t total = device_info(device).total_memory;
+    return {total - getDeviceStats(device).reserved_bytes[0].current, total};
+  }
+};
+
+}  // namespace
+
+c10::DeviceAllocator* device_allocator() {
+  static auto* const allocator = new Allocator;
+  return allocator;
+}
+
+c10::DataPtr allocate(c10::Stream stream, size_t size) {
+  if (size == 0) return {nullptr, stream.device()};
+  Block* block = BlockCache::of(stream.device_index()).allocate(stream, size);
+  return {block->address(), block, free_block, stream.device()};
+}
+
+c10::intrusive_ptr<c10::StorageImpl> make_storage(c10::DataPtr data, size_t size) {
+  return c10::make_intrusive<c10::StorageImpl>(c10::StorageImpl::use_byte_size_t(),
+                                               static_cast<int64_t>(size), std::move(data),
+                                               device_allocator(), /*resizable=*/true);
+}
+
+void resize_storage(c10::StorageImpl& storage, size_t size) {
+  TORCH_CHECK(storage.resizable(), "Trying to resize storage that is not resizable");
+  const c10::Stream stream = current_stream(storage.device().index());
+  c10::DataPtr fresh = allocate(stream, size);
+  if (const size_t kept = std::min(size, storage.nbytes()); kept != 0) {
+    copy_on_device(stream, fresh.get(), storage.data(), kept);
+    device_allocator()->recordStream(storage.data_ptr(), stream);
+  }
+  storage.set_data_ptr_noswap(std::move(fresh));
+  storage.clear_materializer();  // The memory is no longer shared copy-on-write.
+  storage.set_nbytes(size);
+}
+
+Place locate(const c10::DataPtr& data, size_t size) {
+  if (const Block* block = data.cast_context<Block>(free_block)) {
+    return {block->segment, block->offset};
+  }
+  return locate(data.get(), size);
+}
+
+}  // namespace mydev

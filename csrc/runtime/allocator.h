@@ -1,0 +1,22 @@
+// Device memory as torch sees it: an allocator, and storages.
+#pragma once
+
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/StorageImpl.h>
+
+#include "runtime/segment.h"
+
+namespace mydev {
+
+// Allocates for the current stream of the current device.
+c10::DeviceAllocator* device_allocator();
+
+c10::DataPtr allocate(c10::Stream stream, size_t size);
+c10::intrusive_ptr<c10::StorageImpl> make_storage(c10::DataPtr data, size_t size);
+// Keeps as much of the content as fits.
+void resize_storage(c10::StorageImpl& storage, size_t size);
+
+// As locate(address, size), but with no look-up for what this allocator handed out.
+Place locate(const c10::DataPtr& data, size_t size);
+
+}  // namespace mydev

@@ -1,0 +1,119 @@
+#include "runtime/device.h"
+
+#include <c10/util/Exception.h>
+#include <pthread.h>
+#include <torch/csrc/stable/c/shim.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <vector>
+
+#include "driver/loader.h"
+
+namespace mydev {
+namespace {
+
+MydevDriver table{};
+MydevRuntime lent{};
+c10::DeviceIndex count = 0;
+MydevDeviceInfo infos[kMaxDevices];
+std::atomic<bool> used = false;
+bool bad_fork = false;
+thread_local c10::DeviceIndex current = 0;
+
+void parallel_for(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*),
+                  void* context) {
+  // This entry point, unlike at::parallel_for, is not inline: it runs on torch's own OpenMP
+  // library whatever compiled this file.
+  torch_parallel_for(begin, end, grain, body, context);
+}
+
+}  // namespace
+
+void open_driver(const Settings& settings) {
+  const MydevDriver opened = load_driver(settings.driver_path);
+  const auto check_start = [&](MydevStatus status) {
+    TORCH_CHECK(status == MYDEV_OK, "mydev: the driver ", opened.name,
+                " can't start: ", opened.last_error());
+  };
+  lent = {sizeof(lent), settings.device_count, settings.link_bandwidth, parallel_for};
+  int32_t offered = 0;
+  check_start(opened.init(&lent, &offered));
+  TORCH_CHECK(offered >= 1 && offered <= kMaxDevices, "mydev: the driver ", opened.name, " offers ",
+              offered, " devices; it must be 1 to ", kMaxDevices);
+  for (int device = 0; device < offered; ++device) {
+    MydevDeviceInfo& info = infos[device];
+    info.size = sizeof(info);
+    check_start(opened.device_info(device, &info));
+    info.name[sizeof(info.name) - 1] = '\0';
+    if (settings.memory != 0) info.total_memory = std::min(info.total_memory, settings.memory);
+  }
+
+  table = opened;
+  count = static_cast<c10::DeviceIndex>(offered);
+  pthread_atfork(nullptr, nullptr, [] { bad_fork = used; });
+  // Exit handlers run newest first, so queued kernels stop while torch's threads still exist.
+  std::atexit([] {
+    if (table.shutdown != nullptr && !bad_fork) table.shutdown();
+  });
+}
+
+const MydevDriver& driver() {
+  TORCH_CHECK(!bad_fork,
+              "Cannot re-initialize mydev in forked subprocess: the parent used the device before "
+              "it forked. To use mydev with multiprocessing, use the 'spawn' start method");
+  if (!used.load(std::memory_order_relaxed)) used = true;
+  return table;
+}
+
+bool device_was_used() {
+  return used;
+}
+
+bool in_bad_fork() {
+  return bad_fork;
+}
+
+void throw_driver_error(MydevStatus status) {
+  const char* message = table.last_error();
+  TORCH_CHECK_INDEX(status != MYDEV_ERROR_INDEX, message);
+  TORCH_CHECK_WITH(OutOfMemoryError, status != MYDEV_ERROR_OUT_OF_MEMORY,
+                   "mydev out of memory: ", message);
+  TORCH_CHECK(false, "mydev: the driver ", table.name, " failed: ", message);
+}
+
+const std::string& driver_name() {
+  static const std::string name = table.name;
+  return name;
+}
+
+c10::DeviceIndex device_count() noexcept {
+  return count;
+}
+
+const MydevDeviceInfo& device_info(c10::DeviceIndex device) {
+  return infos[resolve(device)];
+}
+
+c10::DeviceIndex current_device() noexcept {
+  return current;
+}
+
+void set_current_device(c10::DeviceIndex device) {
+  current = resolve(device);
+}
+
+c10::DeviceIndex resolve(c10::DeviceIndex device) {
+  if (device == -1) return current;
+  TORCH_CHECK(device >= 0 && device < count, "mydev: invalid device ordinal ", int{device},
+              "; the devices are 0 to ", count - 1, " (MYDEV_DEVICE_COUNT sets how many)");
+  return device;
+}
+
+c10::DeviceIndex resolve(std::optional<c10::Device> device) {
+  if (!device) return current;
+  TORCH_CHECK(device->type() == kDeviceType, "Expected a mydev device, but got: ", *device);
+  return resolve(device->index());
+}
+
+}  // namespace mydev

@@ -1,0 +1,54 @@
+// The open driver, its devices, and this thread's current one.
+#pragma once
+
+#include <c10/core/Device.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "driver/mydev_driver.h"
+
+namespace mydev {
+
+constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
+constexpr int kMaxDevices = 64;
+
+struct Settings {
+  std::string driver_path;
+  int device_count = 0;
+  uint64_t memory = 0;        // Bytes a device; 0 leaves it to the driver.
+  double link_bandwidth = 0;  // Bytes a second; 0 is no limit.
+};
+
+// Throws if the driver is unfit, and then leaves nothing changed.
+void open_driver(const Settings& settings);
+
+// Marks the device as used, and throws in a process that was forked after it was.
+const MydevDriver& driver();
+bool device_was_used();
+// Destructors ask this first: a forked child has the parent's locks, but not its threads.
+bool in_bad_fork();
+
+// Throws the driver's last error as the exception that suits the status.
+[[noreturn]] void throw_driver_error(MydevStatus status);
+
+// Returns false for MYDEV_NOT_READY, and throws for a failure.
+inline bool check(MydevStatus status) {
+  if (status != MYDEV_OK && status != MYDEV_NOT_READY) throw_driver_error(status);
+  return status == MYDEV_OK;
+}
+
+const std::string& driver_name();
+c10::DeviceIndex device_count() noexcept;
+// total_memory has the user's cap applied.
+const MydevDeviceInfo& device_info(c10::DeviceIndex device);
+
+c10::DeviceIndex current_device() noexcept;
+void set_current_device(c10::DeviceIndex device);
+
+// Turns -1 into the current device, and throws for an index out of range.
+c10::DeviceIndex resolve(c10::DeviceIndex device);
+c10::DeviceIndex resolve(std::optional<c10::Device> device);
+
+}  // namespace mydev

@@ -1,0 +1,51 @@
+#include "runtime/event.h"
+
+namespace mydev {
+
+void Event::Destroy::operator()(MydevEvent event) const {
+  if (!in_bad_fork()) driver().event_destroy(event);
+}
+
+Event::Event(c10::Stream stream) : stream_(stream) {
+  MydevEvent handle = nullptr;
+  check(driver().event_create(resolve(stream.device()), &handle));
+  handle_.reset(handle);
+  record(stream);
+}
+
+void Event::record(c10::Stream stream) {
+  TORCH_CHECK(stream.device() == stream_.device(), "Event device ", stream_.device(),
+              " does not match recording stream's device ", stream.device());
+  check(driver().event_record(handle_.get(), handle_of(stream)));
+  stream_ = stream;
+}
+
+void Event::block(c10::Stream stream) const {
+  check(driver().stream_wait_event(handle_of(stream), handle_.get()));
+}
+
+double Event::milliseconds_until(const Event& end) const {
+  TORCH_CHECK(stream_.device() == end.stream_.device(), "elapsed_time: the events are on ",
+              stream_.device(), " and ", end.stream_.device(), "; they must be on one device");
+  TORCH_CHECK(is_done() && end.is_done(),
+              "Both events must be completed before calculating elapsed time.");
+  double milliseconds = 0;
+  check(driver().event_elapsed(handle_.get(), end.handle_.get(), &milliseconds));
+  return milliseconds;
+}
+
+bool Event::is_done() const {
+  return check(driver().event_query(handle_.get()));
+}
+
+void Event::wait() const {
+  while (!check(driver().event_synchronize(handle_.get(), kPollMilliseconds))) {
+  }
+}
+
+void Event::synchronize() const {
+  while (!check(driver().event_synchronize(handle_.get(), kPollMilliseconds))) poll_interrupt();
+  query(stream_);  // Throws if work on the stream has failed.
+}
+
+}  // namespace mydev

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <memory>
+
+#include "runtime/stream.h"
+
+namespace mydev {
+
+// A point in a stream's work.
+class Event {
+ public:
+  // Records the event on the stream.
+  explicit Event(c10::Stream stream);
+
+  // The stream must be of the same device as before.
+  void record(c10::Stream stream);
+  // Makes later work on the stream wait for the event.
+  void block(c10::Stream stream) const;
+  double milliseconds_until(const Event& end) const;
+
+  // These two are for the runtime's own use. They leave failures of queued work for the user's
+  // next synchronisation, and wait() can't be interrupted, so it is safe under a lock.
+  bool is_done() const;
+  void wait() const;
+
+  void synchronize() const;
+
+ private:
+  struct Destroy {
+    void operator()(MydevEvent event) const;
+  };
+
+  c10::Stream stream_;
+  std::unique_ptr<MydevEventImpl, Destroy> handle_;
+};
+
+}  // namespace mydev

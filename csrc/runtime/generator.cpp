@@ -1,0 +1,117 @@
+#include "runtime/generator.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/EmptyTensor.h>
+
+#include <cstring>
+
+#include "runtime/device.h"
+
+namespace mydev {
+namespace {
+
+// Offsets move in fours, as CUDA's do; DTensor counts on that.
+constexpr uint64_t kOffsetStep = 4;
+
+// Users store this, and torch fixes its layout: it has no room for a version. docs/device.md
+// calls it format 1.
+struct State {
+  uint64_t seed = c10::default_rng_seed_val;
+  uint64_t offset = 0;
+};
+
+class GeneratorImpl final : public c10::GeneratorImpl {
+ public:
+  GeneratorImpl(c10::DeviceIndex device, State state)
+      : c10::GeneratorImpl({kDeviceType, device},
+                           c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
+        state_(state) {}
+
+  static c10::DeviceType device_type() { return kDeviceType; }
+
+  void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
+  uint64_t current_seed() const override { return state_.seed; }
+  uint64_t seed() override {
+    set_current_seed(c10::detail::getNonDeterministicRandom());
+    return state_.seed;
+  }
+
+  uint64_t get_offset() const override { return state_.offset; }
+  void set_offset(uint64_t offset) override {
+    TORCH_CHECK(offset % kOffsetStep == 0, "offset must be a multiple of 4, but is ", offset);
+    state_.offset = offset;
+  }
+
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    const at::TensorBase bytes = at::detail::empty_cpu({sizeof(State)}, at::kByte);
+    std::memcpy(bytes.mutable_data_ptr(), &state_, sizeof(State));
+    return bytes.getIntrusivePtr();
+  }
+
+  void set_state(const c10::TensorImpl& bytes) override {
+    at::detail::check_rng_state(bytes);
+    TORCH_CHECK(bytes.numel() == sizeof(State), "RNG state is wrong size: mydev's has ",
+                sizeof(State), " bytes, but this has ", bytes.numel());
+    State state;
+    std::memcpy(&state, bytes.data(), sizeof(State));
+    set_offset(state.offset);
+    state_.seed = state.seed;
+  }
+
+  State take_turn() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(state_, {state_.seed, state_.offset + kOffsetStep});
+  }
+
+ private:
+  GeneratorImpl* clone_impl() const override { return new GeneratorImpl(device().index(), state_); }
+
+  State state_;
+};
+
+// The finaliser of SplitMix64 (Steele, Lea and Flood, 2014).
+uint64_t scramble(uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+  return x ^ (x >> 31);
+}
+
+}  // namespace
+
+const at::Generator& default_generator(c10::DeviceIndex device) {
+  // Never destroyed, since Python objects refer to them.
+  static const auto& generators = *[] {
+    auto* all = new std::vector<at::Generator>;
+    for (c10::DeviceIndex i = 0; i < device_count(); ++i)
+      all->emplace_back(make_generator(i)).seed();
+    return all;
+  }();
+  return generators[resolve(device)];
+}
+
+at::Generator make_generator(c10::DeviceIndex device) {
+  return at::make_generator<GeneratorImpl>(resolve(device), State{});
+}
+
+at::Generator next_host_generator(const at::Generator& generator) {
+  const State state = at::check_generator<GeneratorImpl>(generator)->take_turn();
+
+  // Seeding the twister the usual way keeps only 32 bits, and two ops of a long run would meet.
+  at::mt19937_data_pod data{
+      .seed_ = state.seed, .left_ = 1, .seeded_ = true, .next_ = 0, .state_ = {}};
+  constexpr uint64_t kGolden = 0x9e3779b97f4a7c15;
+  uint64_t counter = scramble(scramble(state.seed + kGolden) + state.offset);
+  for (size_t i = 0; i < data.state_.size(); i += 2) {
+    const uint64_t bits = scramble(counter += kGolden);
+    data.state_[i] = static_cast<uint32_t>(bits);
+    data.state_[i + 1] = static_cast<uint32_t>(bits >> 32);
+  }
+
+  at::Generator host = at::make_generator<at::CPUGeneratorImpl>();
+  at::mt19937 engine = host.get<at::CPUGeneratorImpl>()->engine();
+  engine.set_data(data);
+  host.get<at::CPUGeneratorImpl>()->set_engine(engine);
+  return host;
+}
+
+}  // namespace mydev

@@ -1,0 +1,39 @@
+#include "runtime/launch.h"
+
+#include <mutex>
+
+#include "runtime/device.h"
+
+namespace mydev {
+namespace {
+
+std::mutex mutex;
+// Never destroyed, since other threads may launch while the process exits.
+auto& observers = *new std::vector<std::shared_ptr<LaunchObserver>>;
+
+}  // namespace
+
+void add_observer(std::shared_ptr<LaunchObserver> observer) {
+  const std::lock_guard lock(mutex);
+  observers.push_back(std::move(observer));
+  detail::has_observers = true;
+}
+
+void remove_observer(const LaunchObserver* observer) {
+  const std::lock_guard lock(mutex);
+  std::erase_if(observers, [&](const auto& other) { return other.get() == observer; });
+  detail::has_observers = !observers.empty();
+}
+
+void detail::launch_observed(Launch launch, c10::function_ref<void(Launch*)> run) {
+  driver();  // Throws in a forked child, where the lock may be held for good.
+  std::unique_lock lock(mutex);
+  const std::vector<std::shared_ptr<LaunchObserver>> watching = observers;
+  lock.unlock();
+
+  for (const auto& observer : watching) observer->before(launch);
+  run(&launch);
+  for (const auto& observer : watching) observer->after(launch);
+}
+
+}  // namespace mydev

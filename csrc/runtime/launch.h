@@ -1,0 +1,59 @@
+// The one point that all work on the device passes. Tools watch it; ops know nothing of them.
+#pragma once
+
+#include <c10/core/Stream.h>
+#include <c10/util/FunctionRef.h>
+
+#include <atomic>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace mydev {
+
+// Bytes of device memory (by opaque address) or of host memory.
+struct Range {
+  const void* address;
+  size_t size;
+  bool on_host = false;
+};
+
+struct Launch {
+  enum class Kind { kKernel, kCopy, kBridged };
+
+  Kind kind;
+  std::string name;
+  c10::Stream stream;
+  std::vector<Range> reads{};
+  // A bridged op's results exist only once it has run, so only after() sees them here.
+  std::vector<Range> writes{};
+};
+
+// Called on the launching thread, whichever that is.
+struct LaunchObserver {
+  virtual ~LaunchObserver() = default;
+  // Throwing refuses the launch.
+  virtual void before(const Launch&) {}
+  // The work has been queued, or is done. Not called if the launch threw.
+  virtual void after(const Launch&) {}
+};
+
+void add_observer(std::shared_ptr<LaunchObserver> observer);
+void remove_observer(const LaunchObserver* observer);
+
+namespace detail {
+inline std::atomic<bool> has_observers = false;
+void launch_observed(Launch launch, c10::function_ref<void(Launch*)> run);
+}  // namespace detail
+
+// Calls run(nullptr) if nobody is watching. Otherwise describe() gives the Launch, and run gets a
+// pointer to it.
+template <class Describe, class Run>
+void launch(const Describe& describe, const Run& run) {
+  if (detail::has_observers.load(std::memory_order_relaxed)) [[unlikely]] {
+    return detail::launch_observed(describe(), run);
+  }
+  run(nullptr);
+}
+
+}  // namespace mydev

@@ -1,0 +1,83 @@
+#include "runtime/stream.h"
+
+#include <atomic>
+#include <mutex>
+
+namespace mydev {
+namespace {
+
+// Id 0 is the default stream. The normal pool follows, then the high-priority one.
+constexpr int kPoolSize = 32;
+constexpr int kStreamsPerDevice = 1 + 2 * kPoolSize;
+
+std::atomic<MydevStream> handles[kMaxDevices][kStreamsPerDevice];
+std::atomic<uint32_t> handed_out[kMaxDevices][2];
+thread_local uint8_t current_ids[kMaxDevices];
+
+c10::Stream make_stream(c10::DeviceIndex device, c10::StreamId id) {
+  return c10::Stream(c10::Stream::UNSAFE, c10::Device(kDeviceType, device), id);
+}
+
+// Users can build a torch.Stream from any numbers.
+c10::DeviceIndex checked_device(c10::Stream stream) {
+  TORCH_CHECK(
+      stream.device_type() == kDeviceType && stream.id() >= 0 && stream.id() < kStreamsPerDevice,
+      "mydev: ", stream, " is not a mydev stream");
+  return resolve(stream.device_index());
+}
+
+}  // namespace
+
+c10::Stream default_stream(c10::DeviceIndex device) {
+  return make_stream(resolve(device), 0);
+}
+
+c10::Stream stream_from_pool(c10::DeviceIndex device, bool high_priority) {
+  device = resolve(device);
+  const uint32_t turn = handed_out[device][high_priority]++ % kPoolSize;
+  return make_stream(device, 1 + (high_priority ? kPoolSize : 0) + turn);
+}
+
+c10::Stream current_stream(c10::DeviceIndex device) {
+  device = resolve(device);
+  return make_stream(device, current_ids[device]);
+}
+
+void set_current_stream(c10::Stream stream) {
+  current_ids[checked_device(stream)] = static_cast<uint8_t>(stream.id());
+}
+
+MydevStream handle_of(c10::Stream stream) {
+  const c10::DeviceIndex device = checked_device(stream);
+  std::atomic<MydevStream>& slot = handles[device][stream.id()];
+  MydevStream handle = slot.load(std::memory_order_acquire);
+  if (handle != nullptr) return handle;
+
+  MydevStream created = nullptr;
+  check(driver().stream_create(device, stream.id() > kPoolSize ? -1 : 0, &created));
+  if (slot.compare_exchange_strong(handle, created)) return created;
+  driver().stream_destroy(created);  // Another thread was faster.
+  return handle;
+}
+
+bool query(c10::Stream stream) {
+  return check(driver().stream_query(handle_of(stream)));
+}
+
+void drain(c10::Stream stream) {
+  const MydevStream handle = handle_of(stream);
+  while (!check(driver().stream_synchronize(handle, kPollMilliseconds))) poll_interrupt();
+}
+
+void synchronize(c10::Stream stream) {
+  drain(stream);
+}
+
+void synchronize_device(c10::DeviceIndex device) {
+  device = resolve(device);
+  for (c10::StreamId id = 0; id < kStreamsPerDevice; ++id) {
+    if (handles[device][id] != nullptr) synchronize(make_stream(device, id));
+  }
+}
+
+}  // namespace mydev

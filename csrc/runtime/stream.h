@@ -1,0 +1,33 @@
+// Streams. A c10::Stream is only a device and an id; this file gives each id a driver stream.
+//
+// Note [Two kinds of wait]
+// synchronize() is a wait that a program on CUDA would make too. drain() is one that only this
+// backend needs, before the host touches device memory for a CPU kernel. Programs must not rely on
+// a drain for ordering.
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include "runtime/device.h"
+
+namespace mydev {
+
+c10::Stream default_stream(c10::DeviceIndex device);
+// As on CUDA, new streams come in turn from a fixed pool, and are never destroyed.
+c10::Stream stream_from_pool(c10::DeviceIndex device, bool high_priority);
+c10::Stream current_stream(c10::DeviceIndex device);
+void set_current_stream(c10::Stream stream);
+
+MydevStream handle_of(c10::Stream stream);
+
+// All of these throw the failure of earlier work on the stream, if there is one.
+bool query(c10::Stream stream);
+void drain(c10::Stream stream);
+void synchronize(c10::Stream stream);
+void synchronize_device(c10::DeviceIndex device);
+
+// Long waits call this now and then, and it may throw. Python makes it look for Ctrl-C.
+inline void (*poll_interrupt)() = [] {};
+constexpr uint32_t kPollMilliseconds = 50;
+
+}  // namespace mydev

@@ -1,0 +1,5 @@
+import sys
+
+from torch_mydev._cli import main
+
+sys.exit(main())

@@ -1,0 +1,68 @@
+"""Makes mydev the process's PrivateUse1 backend."""
+
+import threading
+import warnings
+
+import torch
+
+from torch_mydev import _build, _extension, _settings
+
+NAME = "mydev"
+
+_LEAVE_INACTIVE = "To import torch_mydev without the device, set MYDEV_ACTIVATE=0."
+_lock = threading.Lock()
+_active = False
+
+
+def activate() -> None:
+    """Registers the device with torch. Calling it again does nothing.
+
+    Raises RuntimeError if another backend holds torch's one slot for out-of-tree devices, or if a
+    backward pass has already run; ValueError for a bad MYDEV_* setting. torch is then unchanged.
+    """
+    global _active
+    with _lock:
+        if not _active:
+            _register()
+            _active = True
+
+
+def _register() -> None:
+    settings = _settings.read()
+    holder = torch._C._get_privateuse1_backend_name()
+    if holder != "privateuseone":
+        raise _slot_taken(f"the backend '{holder}'")
+
+    folder = _extension.load()
+    from torch_mydev import _C, _device
+
+    if _C.slot_is_taken():
+        raise _slot_taken("another backend")
+    if _C.autograd_engine_has_started():
+        raise RuntimeError(
+            "mydev: it is too late to add the device. A backward pass has already run, and "
+            "torch fixes its list of devices at the first one. Import torch_mydev before that "
+            f"(in a notebook, restart the kernel). {_LEAVE_INACTIVE}"
+        )
+
+    displaced = torch.accelerator.current_accelerator(check_available=True)
+    driver = settings.driver
+    library = folder / _build.driver_file(driver) if isinstance(driver, str) else driver
+    _C.activate(str(library), settings.device_count, 0, 0)
+    torch.utils.rename_privateuse1_backend(NAME)
+    torch._register_device_module(NAME, _device)
+    torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+
+    if displaced is not None:
+        warnings.warn(
+            f"mydev replaces {displaced.type} as this process's accelerator: torch.accelerator, "
+            f"pinned memory and default process groups now mean mydev. {_LEAVE_INACTIVE}",
+            stacklevel=3,
+        )
+
+
+def _slot_taken(holder: str) -> RuntimeError:
+    return RuntimeError(
+        f"mydev: torch has one slot for an out-of-tree device (PrivateUse1), and {holder} has "
+        f"already taken it in this process. {_LEAVE_INACTIVE}"
+    )

@@ -1,0 +1,29 @@
+"""`python -m torch_mydev`, which is also the `mydev` command."""
+
+import argparse
+import sys
+
+import torch_mydev
+from torch_mydev._cli import demo, info
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="mydev", description="A PyTorch accelerator that needs no hardware."
+    )
+    parser.add_argument("--version", action="version", version=torch_mydev.__version__)
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for command in (info, demo):
+        command.add_to(commands)
+
+    arguments = parser.parse_args()
+    if "run" not in arguments:
+        parser.print_help()
+        return 0
+    try:
+        torch_mydev.activate()
+    except (ImportError, RuntimeError, ValueError) as error:
+        print(error, file=sys.stderr)
+        return 1
+    status: int = arguments.run(arguments)
+    return status

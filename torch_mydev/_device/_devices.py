@@ -1,0 +1,84 @@
+"""Counting, naming and choosing devices."""
+
+import torch
+
+from torch_mydev import _C
+from torch_mydev._activation import NAME
+
+Device = torch.device | str | int | None
+
+
+def index_of(device: Device) -> int:
+    """The index that a `device` argument means. None, and no index, mean the current device."""
+    if isinstance(device, str):
+        device = torch.device(device)
+    if isinstance(device, torch.device):
+        if device.type != NAME:
+            raise ValueError(f"Expected a mydev device, but got: {device}")
+        device = device.index
+    if device is None:
+        return current_device()
+    if not isinstance(device, int):
+        raise TypeError(f"Expected a torch.device, a string or an index, but got: {device!r}")
+    if not 0 <= device < device_count():
+        raise RuntimeError(
+            f"mydev: invalid device ordinal {device}; the devices are 0 to {device_count() - 1} "
+            "(MYDEV_DEVICE_COUNT sets how many)"
+        )
+    return device
+
+
+def is_no_device(device: Device) -> bool:
+    """A negative index selects nothing, as `Tensor.get_device()` is -1 on the CPU."""
+    return isinstance(device, int) and device < 0
+
+
+def is_available() -> bool:
+    """True: this module exists only once the device works."""
+    return True
+
+
+def is_initialized() -> bool:
+    """Whether this process has used the device. After that, a forked child can't."""
+    return _C.device_was_used() and not _C.in_bad_fork()
+
+
+def device_count() -> int:
+    """The number of devices."""
+    return _C.device_count()
+
+
+def current_device() -> int:
+    """The index of this thread's current device."""
+    return torch._C._accelerator_getDeviceIndex()
+
+
+def set_device(device: Device) -> None:
+    """Sets this thread's current device. A negative index does nothing."""
+    if not is_no_device(device):
+        torch._C._accelerator_setDeviceIndex(index_of(device))
+
+
+class device:
+    """A context in which `device` is the current one. A negative index changes nothing."""
+
+    def __init__(self, device: Device) -> None:
+        self.idx = -1 if is_no_device(device) else index_of(device)
+        self._outer: list[int] = []
+
+    def __enter__(self) -> None:
+        self._outer.append(current_device())
+        set_device(self.idx)
+
+    def __exit__(self, *exception: object) -> None:
+        set_device(self._outer.pop())
+
+
+def get_device_name(device: Device = None) -> str:
+    """The name that the driver gives the device."""
+    return _C.device_name(index_of(device))
+
+
+def synchronize(device: Device = None) -> None:
+    """Waits for all streams of the device, and raises if queued work has failed."""
+    torch._C._accelerator_synchronizeDevice(index_of(device))
