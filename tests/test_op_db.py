@@ -16,8 +16,9 @@ from support import assert_matches, to_device
 QUICK_SAMPLES = 6
 
 # These count as failures. Each is run all the same, and the test fails if one starts to pass.
-SPARSE = "needs sparse tensors"
-KNOWN_FAILURES = {}
+KNOWN_FAILURES = dict.fromkeys(
+    ["sparse.mm.reduce", "sparse.sampled_addmm", "to_sparse"], "needs sparse tensors"
+)
 
 UNINITIALIZED = {
     *("empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"),
@@ -52,6 +53,8 @@ def call(op, sample, device):
     first, args, kwargs = moved = tree_map(lambda v: move(v, device), given)
     if op.name == "tensor_split":  # As on CUDA, a tensor of split points stays on the CPU.
         args = sample.args
+    if op.is_factory_function or op.name in ("linspace", "logspace"):
+        kwargs["device"] = device
     torch.manual_seed(0)
     results = op(first, *args, **kwargs)
 
@@ -91,7 +94,7 @@ def check_sample(op, sample):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("op", entries())
+@pytest.mark.parametrize("op", list(entries()))
 @pytest.mark.parametrize("limit", [QUICK_SAMPLES, pytest.param(None, marks=pytest.mark.slow)])
 def test_op_matches_cpu(op, limit, monkeypatch):
     # The database would put the generators back, and hide that an op drew from them.

@@ -7,10 +7,12 @@
 
 namespace mydev {
 
+struct FusedCrossEntropy : Override<FusedCrossEntropy> {};
+
 static at::Tensor cross_entropy_loss(const at::Tensor& logits, const at::Tensor& target,
                                      const std::optional<at::Tensor>& weight, int64_t reduction,
                                      c10::SymInt ignore_index, double label_smoothing) {
-  return run_with_autograd(
+  return FusedCrossEntropy::run(
       c10::make_intrusive<CrossEntropy>(reduction, std::move(ignore_index), label_smoothing),
       {logits, target, weight.value_or(at::Tensor())});
 }

@@ -81,7 +81,7 @@ Tensors detail::backward(torch::autograd::AutogradContext* context, const at::Te
   const Tensors grads = fused ? op->backward(grad, inputs, saved, wanted)
                               : differentiate_decomposition(*op, grad, inputs, wanted);
 
-  // One for each defined input, then one for each of Fused::forward's other two arguments.
+  // One for each defined input, then one for each of Override::forward's other two arguments.
   Tensors results;
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].defined()) results.push_back(grads[i]);

@@ -15,9 +15,17 @@ Tensors backward(torch::autograd::AutogradContext* context, const at::Tensor& gr
 
 }  // namespace detail
 
-// A template only so that the op's name shows in grad_fn, in profiles and in anomaly reports.
-template <class Op>
-struct Fused : torch::autograd::Function<Fused<Op>> {
+// Each op derives an empty struct from this, whose name shows in grad_fn and in profiles.
+template <class Named>
+struct Override : torch::autograd::Function<Named> {
+  // Runs the op fused where that is right in every respect, and else as torch would.
+  static at::Tensor run(c10::intrusive_ptr<FusedOp> op, const Tensors& inputs) {
+    if (detail::must_decompose(inputs) || !op->supports(inputs)) return op->decompose(inputs);
+    Tensors defined;
+    std::ranges::copy_if(inputs, std::back_inserter(defined), &at::Tensor::defined);
+    return Named::apply(at::TensorList(defined), &inputs, std::move(op));
+  }
+
   // Autograd tracks `defined_inputs`, since it takes no undefined tensor in a list.
   static at::Tensor forward(torch::autograd::AutogradContext* context,
                             at::TensorList /*defined_inputs*/, const Tensors* inputs,
@@ -29,15 +37,5 @@ struct Fused : torch::autograd::Function<Fused<Op>> {
     return detail::backward(context, grads[0]);
   }
 };
-
-// Runs the op fused where that is right in every respect, and else as torch would.
-template <class Op>
-at::Tensor run_with_autograd(c10::intrusive_ptr<Op> op, const Tensors& inputs) {
-  if (detail::must_decompose(inputs) || !op->supports(inputs)) return op->decompose(inputs);
-  Tensors defined;
-  std::ranges::copy_if(inputs, std::back_inserter(defined), &at::Tensor::defined);
-  return Fused<Op>::apply(at::TensorList(defined), &inputs,
-                          c10::intrusive_ptr<FusedOp>(std::move(op)));
-}
 
 }  // namespace mydev

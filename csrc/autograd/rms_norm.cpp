@@ -7,9 +7,11 @@
 
 namespace mydev {
 
+struct FusedRmsNorm : Override<FusedRmsNorm> {};
+
 static at::Tensor rms_norm(const at::Tensor& input, c10::SymIntArrayRef normalized_shape,
                            const std::optional<at::Tensor>& weight, std::optional<double> eps) {
-  return run_with_autograd(c10::make_intrusive<RmsNorm>(normalized_shape, eps),
+  return FusedRmsNorm::run(c10::make_intrusive<RmsNorm>(normalized_shape, eps),
                            {input, weight.value_or(at::Tensor())});
 }
 

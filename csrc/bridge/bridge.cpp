@@ -51,7 +51,7 @@ void call_cpu_kernel(const c10::OperatorHandle& op, const Signature& signature, 
       convert_tensors(value, [&](at::Tensor tensor) {
         if (!tensor.defined() || !tensor.is_privateuseone()) return tensor;
         if (tensor.is_nested()) keys = keys.add(c10::DispatchKey::NestedTensorCPU);
-        return call.lend(std::move(tensor), argument->writes);
+        return call.lend(c10::MaybeOwned<at::Tensor>::owned(std::move(tensor)), argument->writes);
       });
     }
     ++argument;

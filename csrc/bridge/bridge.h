@@ -14,7 +14,7 @@ void run_bridged(const c10::OperatorHandle& op, const Signature& signature,
 
 // For a device kernel that handles only some cases itself. Op is a struct of at::_ops.
 template <class Op, class... Arguments>
-void run_bridged(Arguments&&... arguments) {
+torch::jit::Stack run_bridged(Arguments&&... arguments) {
   static const c10::OperatorHandle op =
       c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
   static const Signature signature(op.schema());
@@ -22,6 +22,7 @@ void run_bridged(Arguments&&... arguments) {
   stack.reserve(sizeof...(arguments));
   torch::jit::push(stack, std::forward<Arguments>(arguments)...);
   run_bridged(op, signature, stack);
+  return stack;
 }
 
 }  // namespace mydev

@@ -1,7 +1,9 @@
 #include "bridge/host_call.h"
 
 #include <ATen/NestedTensorImpl.h>
+#include <c10/core/InferenceMode.h>
 
+#include "bridge/spares.h"
 #include "runtime/stream.h"
 
 namespace mydev {
@@ -9,6 +11,9 @@ namespace {
 
 using c10::DispatchKey;
 using c10::DispatchKeySet;
+
+constexpr DispatchKeySet kValueBits({DispatchKey::Conjugate, DispatchKey::Negative,
+                                     DispatchKey::ZeroTensor});
 
 at::Tensor nested_on(c10::Storage storage, const at::Tensor& like) {
   const bool on_host = storage.device_type() == at::kCPU;
@@ -26,8 +31,6 @@ at::Tensor nested_on(c10::Storage storage, const at::Tensor& like) {
 at::Tensor same_view_on(c10::Storage storage, const at::Tensor& like) {
   if (like.is_nested()) return nested_on(std::move(storage), like);
 
-  constexpr DispatchKeySet kValueBits(
-      {DispatchKey::Conjugate, DispatchKey::Negative, DispatchKey::ZeroTensor});
   const DispatchKeySet backend(storage.device_type() == at::kCPU ? DispatchKey::CPU
                                                                  : DispatchKey::PrivateUse1);
   at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
@@ -38,6 +41,25 @@ at::Tensor same_view_on(c10::Storage storage, const at::Tensor& like) {
     view.unsafeGetTensorImpl()->set_wrapped_number(true);
   }
   return view;
+}
+
+// Whether storage, dtype and geometry say all there is to say of the tensor.
+bool is_plain(const at::Tensor& tensor) {
+  return (tensor.key_set() & kValueBits).empty() && !tensor.is_nested() &&
+         !tensor.unsafeGetTensorImpl()->is_wrapped_number();
+}
+
+at::Tensor make_alias(const c10::Storage& storage, const at::Tensor& tensor) {
+  at::Tensor alias = is_plain(tensor) ? Spares<at::Tensor>::take() : at::Tensor();
+  if (!alias.defined()) {
+    // An inference tensor could not serve a later call outside that mode.
+    const c10::InferenceMode normal_tensor(false);
+    return same_view_on(storage, tensor);
+  }
+  alias.unsafeGetTensorImpl()->set_storage_and_dtype(storage, tensor.dtype());
+  alias.unsafeGetTensorImpl()->set_sizes_and_strides(tensor.sizes(), tensor.strides(),
+                                                     tensor.storage_offset());
+  return alias;
 }
 
 bool same_geometry(const at::Tensor& a, const at::Tensor& b) {
@@ -54,20 +76,31 @@ HostCall::HostCall(c10::Stream stream)
   drain(stream);
 }
 
-at::Tensor HostCall::lend(at::Tensor tensor, bool writes) {
-  c10::Storage storage = memory_.lend(tensor, writes);
-  if (Loan* loan = loans_.find(tensor.unsafeGetTensorImpl())) {
+HostCall::~HostCall() {
+  for (Loan& loan : loans_) {
+    at::Tensor& alias = loan.alias;
+    c10::TensorImpl* impl = alias.unsafeGetTensorImpl();
+    if (alias.use_count() != 1 || alias.weak_use_count() != 1 || !is_plain(alias)) continue;
+    impl->release_resources();  // Lets go of the storage.
+    Spares<at::Tensor>::give(std::move(alias));
+  }
+}
+
+at::Tensor HostCall::lend(c10::MaybeOwned<at::Tensor> tensor, bool writes) {
+  const c10::Storage& storage = memory_.lend(*tensor, writes);
+  if (Loan* loan = loans_.find(tensor->unsafeGetTensorImpl())) {
     loan->writes |= writes;
     return loan->alias;
   }
-  at::Tensor alias = same_view_on(std::move(storage), tensor);
+  at::Tensor alias = make_alias(storage, *tensor);
   return loans_.add({std::move(tensor), std::move(alias), writes}).alias;
 }
 
 void HostCall::write_back() {
   memory_.apply_resizes();
-  for (const auto& [tensor, alias, writes] : loans_) {
+  for (const auto& [device, alias, writes] : loans_) {
     if (!writes) continue;
+    const at::Tensor& tensor = *device;
     c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
     // Some kernels compute into a tensor of their own, and set_() their output to it.
     c10::Storage storage = memory_.adopt(alias.storage());
@@ -84,7 +117,7 @@ void HostCall::write_back() {
 at::Tensor HostCall::adopt(at::Tensor result) {
   if (!result.defined() || !result.is_cpu()) return result;
   for (const Loan& loan : loans_) {
-    if (loan.alias.is_same(result)) return loan.device;
+    if (loan.alias.is_same(result)) return *loan.device;
   }
   TORCH_CHECK_NOT_IMPLEMENTED(result.layout() == at::kStrided && !result.is_quantized(),
                               "mydev has only dense tensors, and the result would be ",

@@ -14,9 +14,10 @@ class HostCall {
  public:
   // Waits for the stream's queued work.
   explicit HostCall(c10::Stream stream);
+  ~HostCall();
 
   // A CPU tensor with the same geometry and values. The same tensor always gives the same alias.
-  at::Tensor lend(at::Tensor tensor, bool writes);
+  at::Tensor lend(c10::MaybeOwned<at::Tensor> tensor, bool writes);
 
   // Gives each written tensor the values, size and strides that the kernel left in its alias.
   void write_back();
@@ -26,10 +27,10 @@ class HostCall {
 
  private:
   struct Loan {
-    at::Tensor device;
+    c10::MaybeOwned<at::Tensor> device;
     at::Tensor alias;
     bool writes;
-    const void* key() const { return device.unsafeGetTensorImpl(); }
+    const void* key() const { return device->unsafeGetTensorImpl(); }
   };
 
   c10::Device device_;

@@ -3,6 +3,7 @@
 #include <c10/core/CPUAllocator.h>
 
 #include "bridge/redirect.h"
+#include "bridge/spares.h"
 #include "runtime/allocator.h"
 #include "runtime/kernel.h"
 #include "runtime/transfer.h"
@@ -14,11 +15,9 @@ void release_device_storage(void* storage) {
   c10::intrusive_ptr<c10::StorageImpl>::reclaim(static_cast<c10::StorageImpl*>(storage));
 }
 
-// It holds a reference to the storage, since a library may keep an alias past the call.
-c10::DataPtr mapped_pointer(c10::Storage device) {
+c10::DataPtr mapped_pointer(const c10::Storage& device) {
   if (!device.data_ptr()) return {};
-  void* host = locate(device.data_ptr(), device.nbytes()).on_host();
-  return {host, device.unsafeReleaseStorageImpl(), release_device_storage, c10::DeviceType::CPU};
+  return {locate(device.data_ptr(), device.nbytes()).on_host(), c10::DeviceType::CPU};
 }
 
 // Where a range of the tensor's storage lies in the alias.
@@ -33,14 +32,33 @@ char* staged(const at::Tensor& tensor, const Range& range, const c10::Storage& a
 HostMemory::HostMemory(c10::Stream stream)
     : stream_(stream), is_mapped_(driver().buffer_map != nullptr) {}
 
-c10::Storage HostMemory::make_alias(const c10::Storage& device) const {
-  c10::Allocator* allocator = c10::GetCPUAllocator();
-  c10::DataPtr data = is_mapped_ ? mapped_pointer(device) : allocator->allocate(device.nbytes());
-  return {c10::Storage::use_byte_size_t(), device.nbytes(), std::move(data), allocator,
-          device.resizable()};
+HostMemory::~HostMemory() {
+  for (auto& [device, alias] : loans_) {
+    if (alias.data_ptr().get_context() != nullptr) continue;  // It owns host memory.
+    if (alias.use_count() == 1) {
+      Spares<c10::Storage>::give(std::move(alias));
+    } else {
+      // A library keeps the alias past the call, so the alias keeps the device's memory.
+      alias.set_data_ptr_noswap({const_cast<void*>(alias.data()), device.unsafeReleaseStorageImpl(),
+                                 release_device_storage, c10::DeviceType::CPU});
+    }
+  }
 }
 
-c10::Storage HostMemory::lend(const at::Tensor& tensor, bool writes) {
+c10::Storage HostMemory::make_alias(const c10::Storage& device) const {
+  c10::Allocator* allocator = c10::GetCPUAllocator();
+  c10::Storage alias = Spares<c10::Storage>::take();
+  if (!alias) alias = c10::Storage(c10::Storage::use_byte_size_t(), 0, c10::DataPtr(), allocator);
+  c10::StorageImpl& impl = *alias.unsafeGetStorageImpl();
+  impl.set_data_ptr_noswap(is_mapped_ ? mapped_pointer(device)
+                                      : allocator->allocate(device.nbytes()));
+  impl.set_nbytes(device.nbytes());
+  impl.set_allocator(allocator);
+  impl.set_resizable(device.resizable());
+  return alias;
+}
+
+const c10::Storage& HostMemory::lend(const at::Tensor& tensor, bool writes) {
   const c10::Storage& device = tensor.storage();
   Loan* loan = loans_.find(device.unsafeGetStorageImpl());
   if (writes && device.unsafeGetStorageImpl()->has_materializer()) {
@@ -86,10 +104,12 @@ c10::Storage HostMemory::adopt(const c10::Storage& host) {
   if (c10::DataPtr data = take_redirected(host.mutable_data_ptr())) {
     device = make_storage(std::move(data), host.nbytes());
     host.set_data_ptr_noswap(mapped_pointer(device));
+  } else if (host.data() == nullptr) {
+    // Autograd's zero tensors have a size and no memory.
+    device = make_storage({nullptr, stream_.device()}, host.nbytes());
   } else {
-    const size_t size = host.data() == nullptr ? 0 : host.nbytes();
-    device = make_storage(allocate(stream_, size), size);
-    upload(device.mutable_data(), host.data(), size);
+    device = make_storage(allocate(stream_, host.nbytes()), host.nbytes());
+    upload(device.mutable_data(), host.data(), host.nbytes());
   }
   // Another result may be a view of the same storage.
   return loans_.add({std::move(device), host}).device;

@@ -13,11 +13,12 @@ namespace mydev {
 class HostMemory {
  public:
   explicit HostMemory(c10::Stream stream);
+  ~HostMemory();
 
   bool is_mapped() const { return is_mapped_; }
 
   // The same storage always gives the same alias, so that the kernel's overlap checks work.
-  c10::Storage lend(const at::Tensor& tensor, bool writes);
+  const c10::Storage& lend(const at::Tensor& tensor, bool writes);
 
   // Follows the kernel where it made a lent storage larger.
   void apply_resizes();

@@ -24,7 +24,7 @@ class Loans {
   }
 
   // The reference lasts until the next add().
-  Loan& add(Loan loan) {
+  Loan& add(Loan&& loan) {
     loans_.push_back(std::move(loan));
     if (loans_.size() > kLongestScan) {
       if (!index_) index_ = std::make_unique<std::unordered_map<const void*, size_t>>();

@@ -3,7 +3,9 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/flat_hash_map.h>
 
+#include <atomic>
 #include <mutex>
+#include <thread>
 
 #include "runtime/activation.h"
 #include "runtime/allocator.h"
@@ -12,12 +14,24 @@
 namespace mydev {
 namespace {
 
+// Every bridged op takes this twice, for a few instructions; a mutex costs several times as much.
+class SpinLock {
+ public:
+  void lock() {
+    while (held_.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
+  }
+  void unlock() { held_.store(false, std::memory_order_release); }
+
+ private:
+  std::atomic<bool> held_ = false;
+};
+
 thread_local std::optional<c10::Stream> target;
 c10::Allocator* stock = nullptr;
 
 // oneDNN frees by address alone (raw_deallocate), so a DataPtr's context can't say who owns the
 // memory. This table does, also for a buffer that a library frees later or on another thread.
-std::mutex mutex;
+SpinLock mutex;
 auto& owners = *new ska::flat_hash_map<void*, c10::DataPtr>;
 
 c10::DataPtr take_owner(void* host) {

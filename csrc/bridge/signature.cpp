@@ -100,6 +100,10 @@ c10::DeviceIndex Signature::device_of(c10::ArrayRef<c10::IValue> values) const {
         common = tensor.device();
         first = i;
       }
+      TORCH_CHECK(tensor.device() == *common || on_cpu != OnCpu::kAlways, name, ": ",
+                  arguments[i].name,
+                  " should be either on cpu or on the same device as the other tensors (", *common,
+                  "), not on ", tensor.device());
       TORCH_CHECK(tensor.device() == *common, name,
                   ": Expected all tensors to be on the same device, but found at least two "
                   "devices, ",

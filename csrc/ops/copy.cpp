@@ -84,6 +84,11 @@ void copy_across(const at::Tensor& to, const at::Tensor& from, bool non_blocking
 }
 
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
+  // The CPU's copy between float16 and float32 overlooks the negative bit, so do one at a time.
+  if (to.dtype() != from.dtype() && (to.is_neg() || from.is_neg())) {
+    return copy_from(from.resolve_neg().to(to.dtype()), to, non_blocking);
+  }
+
   if (to.device() == from.device()) {
     if (to.numel() != 0 && have_same_bytes(to, from) &&
         at::get_overlap_status(to, from) == at::MemOverlapStatus::No) {

@@ -46,11 +46,15 @@ inline std::atomic<bool> has_observers = false;
 void launch_observed(Launch launch, c10::function_ref<void(Launch*)> run);
 }  // namespace detail
 
+inline bool launches_are_observed() {
+  return detail::has_observers.load(std::memory_order_relaxed);
+}
+
 // Calls run(nullptr) if nobody is watching. Otherwise describe() gives the Launch, and run gets a
 // pointer to it.
 template <class Describe, class Run>
 void launch(const Describe& describe, const Run& run) {
-  if (detail::has_observers.load(std::memory_order_relaxed)) [[unlikely]] {
+  if (launches_are_observed()) [[unlikely]] {
     return detail::launch_observed(describe(), run);
   }
   run(nullptr);

@@ -1,0 +1,144 @@
+"""Every mode of autograd keeps working, for each op that has an override."""
+
+import pytest
+import torch
+import torch.autograd.forward_ad as fwad
+import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
+from torch.utils.checkpoint import checkpoint
+
+from support import assert_matches, assert_same_as_cpu, launches
+
+
+def with_indices(x, y):
+    return F.cross_entropy(x * 2 + y, torch.arange(3, device=x.device), label_smoothing=0.1)
+
+
+def with_probabilities(x, y):
+    return F.cross_entropy(x, y, reduction="none").square().sum()
+
+
+def rms_norm(x, y):
+    return F.rms_norm(x, (3, 5), y).sin().sum()
+
+
+@pytest.fixture(params=[with_indices, with_probabilities, rms_norm])
+def f(request):
+    return request.param
+
+
+def inputs(device="cpu", batch=()):
+    return [torch.rand(*batch, 3, 5, dtype=torch.float64).to(device).requires_grad_() for _ in "xy"]
+
+
+def is_fused(names):
+    return any(name in ("cross_entropy_forward", "rms_norm_forward") for name in names)
+
+
+def test_gradcheck_to_second_order(f):
+    modes = {"check_batched_grad": True, "check_undefined_grad": True}
+    assert torch.autograd.gradcheck(f, inputs("mydev"), check_forward_ad=True, **modes)
+    assert torch.autograd.gradgradcheck(f, inputs("mydev"), check_fwd_over_rev=True, **modes)
+
+
+def test_backward_twice(f):
+    x, y = inputs("mydev")
+    loss = f(x, y)
+    loss.backward(retain_graph=True)
+    once = x.grad.cpu()
+    loss.backward()
+    assert_matches(x.grad, 2 * once)
+    with pytest.raises(RuntimeError, match="second time"):
+        loss.backward()
+
+
+def test_double_backward_where_one_input_depends_on_the_other(f):
+    def penalty(x):
+        seen = []
+        x.register_hook(seen.append)
+        (grad,) = torch.autograd.grad(f(x, x.softmax(1)), x, create_graph=True)
+        assert len(seen) == 1
+        return grad
+
+    assert_same_as_cpu(penalty, inputs()[0])
+
+
+def test_changing_a_saved_input_raises():
+    x = torch.randn(3, 5, device="mydev", requires_grad=True) + 1
+    loss = F.cross_entropy(x, torch.arange(3, device="mydev"))
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_result_may_be_changed_in_place():
+    assert_same_as_cpu(lambda x, y: F.cross_entropy(x, y).div_(4), *inputs())
+    assert_same_as_cpu(
+        lambda x, y: F.cross_entropy(x[0], y[0], reduction="none").div_(4), *inputs()
+    )
+    assert_same_as_cpu(lambda x, y: F.rms_norm(x, (3, 5), y).relu_(), *inputs())
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_stays_fused_without_autograd(f, mode):
+    with launches() as names:
+        assert_same_as_cpu(mode()(f), *inputs())
+    assert is_fused(names)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_stays_fused_under_checkpoint(f, reentrant):
+    def gradient(x, y):
+        checkpoint(f, x, y, use_reentrant=reentrant).backward()
+        return x.grad
+
+    with launches() as names:
+        assert_same_as_cpu(gradient, *inputs())
+    assert is_fused(names)
+
+
+def test_saved_tensor_hooks_may_change_strides(f):
+    def transposing(x, y):
+        def pack(t):
+            return t.mT.contiguous().mT if t.dim() > 1 else t.clone()
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
+            return f(x, y)
+
+    assert_same_as_cpu(transposing, *inputs())
+
+
+def test_forward_mode(f):
+    def derivative(x, y):
+        with fwad.dual_level():
+            return fwad.unpack_dual(f(x, fwad.make_dual(y, x.cos()))).tangent
+
+    assert_same_as_cpu(derivative, *(t.detach() for t in inputs()))
+
+
+@pytest.mark.parametrize(
+    "transform", [torch.func.grad, torch.func.jacfwd, torch.func.hessian, torch.func.functionalize]
+)
+def test_torch_func(f, transform):
+    assert_same_as_cpu(transform(f), *(t.detach() for t in inputs()))
+
+
+def test_per_sample_gradients(f):
+    assert_same_as_cpu(torch.vmap(f), *inputs(batch=[4]))
+    assert_same_as_cpu(torch.vmap(torch.func.grad(f)), *inputs(batch=[4]))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compile(f, dynamic):
+    torch.compiler.reset()
+    compiled = torch.compile(f, backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    assert_same_as_cpu(lambda x, y: (compiled if x.is_mydev else f)(x, y), *inputs())
+    with torch.inference_mode():
+        assert_same_as_cpu(lambda x, y: (compiled if x.is_mydev else f)(x, y), *inputs())
+
+
+def test_fake_tensors_launch_nothing(f):
+    with launches() as names, FakeTensorMode():
+        x = torch.empty(3, 5, device="mydev", requires_grad=True)
+        f(x, x).backward()
+    assert (x.grad.shape, x.grad.device.type, names) == ((3, 5), "mydev", [])

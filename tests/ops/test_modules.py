@@ -1,0 +1,109 @@
+"""Layers for which torch takes another path on an accelerator than on the CPU."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from support import assert_matches, assert_same_as_cpu, launches
+
+
+def data(*shape, dtype=torch.float64):
+    return torch.randn(shape, dtype=dtype, requires_grad=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Conv1d(4, 6, 3, stride=2), (2, 4, 9)),
+        (lambda: nn.Conv2d(4, 8, 3, padding="same", groups=4), (2, 4, 9, 9)),
+        (lambda: nn.Conv3d(2, 3, 2, dilation=2, bias=False), (2, 2, 5, 5, 5)),
+        (lambda: nn.ConvTranspose2d(4, 2, 3, stride=2, output_padding=1), (2, 4, 5, 5)),
+        (lambda: nn.BatchNorm2d(4), (3, 4, 5, 5)),
+        (lambda: nn.InstanceNorm1d(4, affine=True, track_running_stats=True), (3, 4, 5)),
+        (lambda: nn.GroupNorm(2, 4), (3, 4, 5)),
+        (lambda: nn.LayerNorm(5), (3, 4, 5)),
+        (lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0), (5, 2, 8)),
+    ],
+)
+def test_layer_matches_cpu(make, shape, dtype):
+    assert_same_as_cpu(make().to(dtype), data(*shape, dtype=dtype))
+
+
+def test_channels_last_convolution_keeps_its_format():
+    conv = nn.Conv2d(4, 8, 3).to(memory_format=torch.channels_last)
+    x = torch.randn(2, 4, 9, 9).to(memory_format=torch.channels_last)
+    assert_same_as_cpu(conv, x.requires_grad_(), check_stride=True)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("bias", [True, False])
+def test_recurrent_layer_matches_cpu(kind, bias):
+    assert_same_as_cpu(kind(3, 4, 2, bias=bias, bidirectional=True).double(), data(5, 2, 3))
+
+
+def test_packed_lstm_with_projection_matches_cpu():
+    class Packed(nn.LSTM):
+        def forward(self, x):
+            packed = pack_padded_sequence(x, [2, 5, 3], enforce_sorted=False)
+            return pad_packed_sequence(super().forward(packed)[0])[0]
+
+    assert_same_as_cpu(Packed(3, 4, proj_size=2).double(), data(5, 3, 3))
+
+
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.GRUCell])
+def test_cell_is_twice_differentiable(kind):
+    cell, x = kind(2, 3).double().mydev(), data(2, 2).mydev()
+    assert torch.autograd.gradcheck(cell, x)
+    assert torch.autograd.gradgradcheck(cell, x)
+
+
+def test_attention_takes_the_flash_kernel():
+    def attend(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    with launches() as names:
+        assert_same_as_cpu(attend, *(data(2, 2, 7, 8) for _ in "qkv"))
+    assert "aten::_scaled_dot_product_flash_attention_for_cpu" in names
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_transformer_encoder_infers_with_a_padding_mask(mode):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 2, nn.LayerNorm(8)).eval()
+    x, mask = torch.randn(2, 4, 8), torch.arange(4) >= torch.tensor([[2], [4]])
+    moved = copy.deepcopy(encoder).mydev()
+    with mode():
+        expected = encoder(x, src_key_padding_mask=mask)
+        assert_matches(moved(x.mydev(), src_key_padding_mask=mask.mydev()), expected)
+
+
+@pytest.mark.parametrize("kind", ["SGD", "Adam", "AdamW", "Adagrad"])
+@pytest.mark.parametrize(
+    "options", [{}, {"foreach": True}, {"foreach": False}, {"fused": True}], ids=str
+)
+def test_optimizer_matches_cpu(kind, options):
+    def train(*parameters):
+        optimizer = getattr(torch.optim, kind)(parameters, lr=0.1, weight_decay=0.01, **options)
+        for _ in range(3):
+            optimizer.zero_grad()
+            sum(p.sin().sum() for p in parameters).backward()
+            nn.utils.clip_grad_norm_(parameters, 1.0)
+            optimizer.step()
+        return [p.detach() for p in parameters]
+
+    assert_same_as_cpu(train, *(data(n, 3) for n in range(1, 20)))
+
+
+def test_dropout_scales_what_it_keeps():
+    x = torch.ones(100_000, device="mydev", requires_grad=True)
+    y = F.dropout(x, 0.2)
+    y.sum().backward()
+    assert y.unique().tolist() == [0, 1.25]
+    assert (y == 0).float().mean().item() == pytest.approx(0.2, abs=0.01)
+    assert torch.equal(x.grad, y)

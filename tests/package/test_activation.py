@@ -1,0 +1,96 @@
+import sys
+
+import pytest
+import torch
+
+import torch_mydev
+from support import run, run_python
+from torch_mydev import _settings
+
+IS_ACTIVE = "print(hasattr(torch, 'mydev'))"
+
+
+def test_import_wires_the_device_in():
+    x = torch.ones(1).mydev()
+    assert (x.is_mydev, x.device, torch.ones(1).is_mydev) == (True, torch.device("mydev:0"), False)
+    assert torch.nn.Linear(1, 1).mydev(1).weight.device == torch.device("mydev:1")
+    assert torch.accelerator.current_accelerator() == torch.device("mydev")
+    assert (torch.mydev.is_available(), torch.mydev.device_count()) == (True, 2)
+    torch_mydev.activate()
+
+
+def test_installing_changes_nothing():
+    code = (
+        "import sys, torch; print(torch.accelerator.is_available(), 'torch_mydev' in sys.modules)"
+    )
+    assert run_python(code).stdout == "False False\n"
+
+
+@pytest.mark.parametrize("imports", ["torch", "torch_mydev, torch"])
+def test_autoload(imports):
+    code = f"import {imports}; print(torch.ones(2, device='mydev').sum().item())"
+    assert run_python(code, MYDEV_AUTOLOAD=" True\r").stdout == "2.0\n"
+
+
+def test_inactive_import_leaves_the_slot_free_until_asked():
+    code = f"""
+        import torch, torch_mydev
+        {IS_ACTIVE}
+        assert torch._C._get_privateuse1_backend_name() == "privateuseone"
+        torch_mydev._extension.load()
+        assert "PrivateUse1" not in torch._C._dispatch_dump("aten::empty_strided")
+        torch_mydev.activate()
+        {IS_ACTIVE}
+    """
+    assert run_python(code, MYDEV_ACTIVATE="off", MYDEV_AUTOLOAD=1).stdout == "False\nTrue\n"
+
+
+@pytest.mark.parametrize(
+    ("before", "message"),
+    [
+        ("torch.ones(1, requires_grad=True).backward()", "A backward pass has already run"),
+        ("torch.utils.rename_privateuse1_backend('npu')", "the backend 'npu' has already taken"),
+    ],
+)
+def test_import_that_cannot_activate_says_why(before, message):
+    assert message in run_python(f"import torch; {before}; import torch_mydev", check=False).stderr
+
+
+def test_displacing_an_accelerator_warns_once():
+    code = """
+        import torch
+        torch.accelerator.current_accelerator = lambda check_available: torch.device("cuda")
+        import torch_mydev
+        torch_mydev.activate()
+    """
+    assert run_python(code).stderr.count("mydev replaces cuda") == 1
+
+
+def test_device_count_is_set_by_the_environment():
+    code = "import torch, torch_mydev; print(torch.ones(1, device='mydev:4').device)"
+    assert run_python(code, MYDEV_DEVICE_COUNT=5).stdout == "mydev:4\n"
+
+
+@pytest.mark.parametrize("text", ["3", " 3 ", "3\r", "\ufeff3", '"3"', "+3"])
+def test_settings_may_be_untidy(monkeypatch, text):
+    monkeypatch.setenv("MYDEV_DEVICE_COUNT", text)
+    monkeypatch.setenv("MYDEV_DRIVER", " Host\r\n")
+    assert (_settings.read().device_count, _settings.read().driver) == (3, "host")
+
+
+@pytest.mark.parametrize("text", ["0", "-1", "65", "two", "1.5", "1,2"])
+def test_bad_device_count_is_named(monkeypatch, text):
+    monkeypatch.setenv("MYDEV_DEVICE_COUNT", text)
+    with pytest.raises(ValueError, match=f'MYDEV_DEVICE_COUNT="{text}" is not a whole number'):
+        _settings.read()
+
+
+def test_info_lists_the_devices():
+    printed = run([sys.executable, "-m", "torch_mydev", "info"], MYDEV_ACTIVATE=0).stdout
+    assert all(part in printed for part in (torch.__version__, "host (ABI 1.0)", "mydev:1"))
+
+
+def test_command_reports_a_bad_setting_in_one_line():
+    result = run([f"{sys.prefix}/bin/mydev", "info"], check=False, MYDEV_ACTIVATE="maybe")
+    assert result.returncode == 1
+    assert result.stderr == 'mydev: MYDEV_ACTIVATE="maybe" is neither on nor off; write 1 or 0\n'

@@ -1,0 +1,38 @@
+"""The demo, the examples and the code in the docs all run."""
+
+import re
+import sys
+
+import pytest
+
+from support import ROOT, run, run_python
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCKS = {
+    page.name: blocks
+    for page in PAGES
+    if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+}
+
+
+def test_demo_reaches_95_percent():
+    result = run([sys.executable, "-m", "torch_mydev", "demo"])
+    accuracy = dict(re.findall(r"^(\w+) +([\d.]+)% .* trained in [\d.]+ s$", result.stdout, re.M))
+    assert float(accuracy["mydev"]) >= 95
+    assert "cpu" in accuracy
+    assert "12/12" in result.stderr
+
+
+def test_distilgpt2_fine_tunes_as_on_the_cpu():
+    printed = run([sys.executable, "examples/finetune_gpt2.py", "--steps", "4"]).stdout
+    losses = [list(map(float, row)) for row in re.findall(r"^ *\d+ +(\S+) +(\S+)$", printed, re.M)]
+    assert len(losses) == 4
+    assert all(abs(device - cpu) <= 1e-3 for device, cpu in losses)
+    assert losses[-1][0] < losses[0][0]
+    on_device, on_cpu = re.findall(r"^(?:mydev|cpu): +(.+)$", printed, re.M)
+    assert on_device == on_cpu
+
+
+@pytest.mark.parametrize("page", BLOCKS)
+def test_python_in_the_docs_runs(page, tmp_path):
+    run_python("\n".join(BLOCKS[page]), cwd=tmp_path)
