@@ -1,6 +1,7 @@
 """Fine-tunes distilgpt2 on the device and on the CPU, and compares losses and generated text.
 
 Needs `pip install transformers`, and downloads the model (350 MB) on first use.
+The two runs round differently, so their texts part where two tokens tie to within about 1e-3.
 """
 
 import argparse

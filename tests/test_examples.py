@@ -24,9 +24,9 @@ def test_demo_reaches_95_percent():
 
 
 def test_distilgpt2_fine_tunes_as_on_the_cpu():
-    printed = run([sys.executable, "examples/finetune_gpt2.py", "--steps", "4"]).stdout
+    printed = run([sys.executable, "examples/finetune_gpt2.py"]).stdout
     losses = [list(map(float, row)) for row in re.findall(r"^ *\d+ +(\S+) +(\S+)$", printed, re.M)]
-    assert len(losses) == 4
+    assert len(losses) == 8
     assert all(abs(device - cpu) <= 1e-3 for device, cpu in losses)
     assert losses[-1][0] < losses[0][0]
     on_device, on_cpu = re.findall(r"^(?:mydev|cpu): +(.+)$", printed, re.M)
