@@ -9,7 +9,7 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INSTALLED := $(VENV)/installed-torch-$(TORCH)
 CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
-.PHONY: demo test test-ops test-install lint format bench build clean
+.PHONY: demo test test-ops test-install test-soak test-tsan test-asan lint format bench build clean
 
 demo: build
 	$(BIN)/python -m torch_mydev demo
@@ -24,6 +24,26 @@ test-ops: build $(INSTALLED)-test
 # Each way to install the package. It compiles from cold, twice.
 test-install: build $(INSTALLED)-test
 	$(BIN)/python -m pytest -m slow tests/package/test_install.py $(ARGS)
+
+test-soak: build $(INSTALLED)-test
+	$(BIN)/python -m pytest -m slow -s tests/runtime/test_soak.py $(ARGS)
+
+# The host driver's queues, without torch.
+test-tsan:
+	mkdir -p build
+	$(CXX) -std=c++20 -O1 -g -fsanitize=thread -Wall -Wextra -Wno-psabi -fno-strict-aliasing \
+	    $(MYDEV_CXXFLAGS) -Icsrc -DMYDEV_ISA=portable tests/driver/stress.cpp \
+	    csrc/drivers/host/*.cpp csrc/drivers/host/kernels/cross_entropy.cpp -o build/stress
+	TSAN_OPTIONS=halt_on_error=1 setarch -R build/stress
+
+# A build of its own. Python is not instrumented, so the sanitizer's runtime is preloaded, and C++'s
+# with it for exceptions to work. Python leaks at exit by design, and a test makes a fault on purpose.
+test-asan: export MYDEV_CXXFLAGS += -fsanitize=address -O1 -g1
+test-asan: $(INSTALLED)-test
+	MYDEV_ACTIVATE=0 $(BIN)/python -c "from torch_mydev._build import *; ensure_built(fingerprint())"
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	    ASAN_OPTIONS=detect_leaks=0:handle_segv=0:allocator_may_return_null=1 setarch -R \
+	    $(BIN)/python -m pytest --capture=sys tests/runtime tests/bridge tests/ops tests/autograd $(ARGS)
 
 lint: $(INSTALLED)-lint
 	$(BIN)/ruff check .

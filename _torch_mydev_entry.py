@@ -7,6 +7,8 @@ the package and imports nothing of it until it is asked to.
 import os
 import sys
 
+_in_main = False
+
 
 def read_setting(name: str) -> str:
     """An environment variable without the padding that shells and .env files leave on it."""
@@ -30,11 +32,18 @@ def autoload() -> None:
         import torch_mydev  # noqa: F401
 
 
+def is_command() -> bool:
+    """Whether the package is being imported for `mydev` or `python -m torch_mydev`."""
+    # While Python looks for the module of -m, sys.argv[0] is "-m".
+    is_dash_m = sys.argv[:1] == ["-m"] and len(sys.orig_argv) >= len(sys.argv)
+    module = sys.orig_argv[-len(sys.argv)] if is_dash_m else None
+    return _in_main or module in ("torch_mydev", "-mtorch_mydev")
+
+
 def main() -> int:
     """The `mydev` command."""
-    try:
-        from torch_mydev import _cli
-    except (ImportError, RuntimeError, ValueError) as error:
-        print(error, file=sys.stderr)
-        return 1
+    global _in_main
+    _in_main = True
+    from torch_mydev import _cli
+
     return _cli.main()

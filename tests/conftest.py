@@ -9,3 +9,10 @@ torch_mydev.activate()
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _leaves_no_queued_failure():
+    yield
+    for device in range(torch.mydev.device_count()):
+        torch.mydev.synchronize(device)

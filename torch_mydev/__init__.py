@@ -4,11 +4,12 @@ Importing this package makes `torch.device("mydev")` and `torch.mydev` work. Wit
 `MYDEV_ACTIVATE=0` it waits for `activate()`.
 """
 
-from _torch_mydev_entry import read_flag as _read_flag
+import _torch_mydev_entry as _entry
 from torch_mydev._activation import activate
 
 __version__ = "0.1.0"
 __all__ = ["activate"]
 
-if _read_flag("MYDEV_ACTIVATE", default=True):
+# The command activates once it has read its arguments, and reports a failure in one line.
+if not _entry.is_command() and _entry.read_flag("MYDEV_ACTIVATE", default=True):
     activate()

@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from torch_mydev import _build, _extension, _settings
+from torch_mydev import _build, _extension, _fake_tensors, _pickling, _settings
 
 NAME = "mydev"
 
@@ -34,7 +34,7 @@ def _register() -> None:
         raise _slot_taken(f"the backend '{holder}'")
 
     folder = _extension.load()
-    from torch_mydev import _C, _device
+    from torch_mydev import _C
 
     if _C.slot_is_taken():
         raise _slot_taken("another backend")
@@ -48,10 +48,14 @@ def _register() -> None:
     displaced = torch.accelerator.current_accelerator(check_available=True)
     driver = settings.driver
     library = folder / _build.driver_file(driver) if isinstance(driver, str) else driver
-    _C.activate(str(library), settings.device_count, 0, 0)
+    _C.activate(str(library), settings.device_count, settings.memory, settings.link_bandwidth)
     torch.utils.rename_privateuse1_backend(NAME)
+    from torch_mydev import _device
+
     torch._register_device_module(NAME, _device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    _fake_tensors.register(NAME)
+    _pickling.register(NAME)
 
     if displaced is not None:
         warnings.warn(

@@ -185,7 +185,8 @@ def _ninja_lines() -> Iterator[str]:
 def _extension_lines() -> Iterator[str]:
     root = Path(torch.__file__).parent
     flags: list[str | Path] = [
-        *("-isystem", root / "include", "-isystem", sysconfig.get_path("include")),
+        *("-isystem", root / "include", "-isystem", root / "include" / "kineto"),
+        *("-isystem", sysconfig.get_path("include")),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
     ]
     sources = [source for layer in _LAYERS for source in sorted((SOURCES / layer).rglob("*.cpp"))]

@@ -9,17 +9,23 @@ from _torch_mydev_entry import read_setting
 from torch_mydev import _build
 
 _MAX_DEVICES = 64
+_LEAST_MEMORY = 2 << 20  # The cache takes memory from the driver in steps of this size.
+_SIZE = re.compile(
+    r"([0-9]+\.?[0-9]*(?:e[0-9]{1,2})?|\.[0-9]+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE
+)
 
 
 @dataclass(frozen=True)
 class Settings:
     driver: str | Path  # The name of a built-in driver, or a library's path.
     device_count: int
+    memory: int  # Bytes a device; 0 leaves it to the driver.
+    link_bandwidth: float  # Bytes a second; 0 is no limit.
 
 
 def read() -> Settings:
     """Raises ValueError, naming the variable, for one that can't be used."""
-    return Settings(_driver(), _device_count())
+    return Settings(_driver(), _device_count(), _memory(), _link_bandwidth())
 
 
 def _driver() -> str | Path:
@@ -42,3 +48,42 @@ def _device_count() -> int:
             f'mydev: MYDEV_DEVICE_COUNT="{text}" is not a whole number from 1 to {_MAX_DEVICES}'
         )
     return int(text)
+
+
+def _bytes(text: str) -> float | None:
+    """KB, MB, GB and TB are powers of 1000, with or without the B; KiB and its kin of 1024."""
+    match = _SIZE.fullmatch(text.strip())
+    if match is None:
+        return None
+    number, prefix, binary = match.groups()
+    power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+    return float(number) * (1024.0 if binary else 1000.0) ** power
+
+
+def _memory() -> int:
+    text = read_setting("MYDEV_MEMORY")
+    if text.lower() in ("", "unlimited"):
+        return 0
+    size = _bytes(text)
+    if size is None:
+        raise ValueError(f'mydev: MYDEV_MEMORY="{text}" is not a size; write it like 512MiB or 2GB')
+    if not _LEAST_MEMORY <= size < 2**63:
+        raise ValueError(
+            f'mydev: MYDEV_MEMORY="{text}" is {size:.0f} bytes, but must be from 2MiB to 2**63; '
+            "write it like 512MiB or 2GB"
+        )
+    return int(size)
+
+
+def _link_bandwidth() -> float:
+    text = read_setting("MYDEV_LINK_BANDWIDTH")
+    if text.lower() in ("", "unlimited"):
+        return 0
+    rate = _bytes(re.sub(r"/\s*s(ec)?$", "", text, flags=re.IGNORECASE))
+    # Gb/s is bits to most who write it, and a guess could be wrong by a factor of 8.
+    if rate is None or rate < 1000 or re.search(r"[KMGT]i?b", text):
+        raise ValueError(
+            f'mydev: MYDEV_LINK_BANDWIDTH="{text}" is not a rate in bytes of 1KB/s or more; '
+            "write it like 12GB/s"
+        )
+    return rate

@@ -7,14 +7,16 @@
 
 namespace mydev {
 
-struct FusedCrossEntropy : Override<FusedCrossEntropy> {};
+struct FusedCrossEntropy : Override<FusedCrossEntropy, CrossEntropy, int64_t, c10::SymInt, double> {
+};
 
 static at::Tensor cross_entropy_loss(const at::Tensor& logits, const at::Tensor& target,
                                      const std::optional<at::Tensor>& weight, int64_t reduction,
                                      c10::SymInt ignore_index, double label_smoothing) {
   return FusedCrossEntropy::run(
-      c10::make_intrusive<CrossEntropy>(reduction, std::move(ignore_index), label_smoothing),
-      {logits, target, weight.value_or(at::Tensor())});
+
+      {logits, target, weight.value_or(at::Tensor())}, reduction, std::move(ignore_index),
+      label_smoothing);
 }
 
 MYDEV_KERNELS(AutogradPrivateUse1, m) {

@@ -28,9 +28,7 @@ Tensors differentiate_decomposition(const FusedOp& op, const at::Tensor& grad, T
   return grads;
 }
 
-}  // namespace
-
-bool detail::must_decompose(const Tensors& tensors) {
+bool must_decompose(const Tensors& tensors) {
   // torch.func refuses a C++ Function.
   const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
   if (included.has(c10::DispatchKey::FuncTorchDynamicLayerFrontMode) ||
@@ -47,23 +45,45 @@ bool detail::must_decompose(const Tensors& tensors) {
   });
 }
 
-at::Tensor detail::forward(torch::autograd::AutogradContext* context, const Tensors& inputs,
-                           c10::intrusive_ptr<FusedOp> op) {
+// The dtypes and shapes, in one list.
+std::vector<int64_t> outline(const Tensors& tensors) {
+  std::vector<int64_t> numbers;
+  for (const at::Tensor& tensor : tensors) {
+    if (!tensor.defined()) continue;
+    numbers.push_back(-1 - static_cast<int64_t>(tensor.scalar_type()));
+    numbers.insert(numbers.end(), tensor.sizes().begin(), tensor.sizes().end());
+  }
+  return numbers;
+}
+
+}  // namespace
+
+bool detail::may_fuse(const FusedOp& op, const Tensors& inputs) {
+  const auto any = [&](auto test) {
+    return std::ranges::any_of(
+        inputs, [&](const at::Tensor& input) { return input.defined() && test(input); });
+  };
+  // The Function saves every input, which autograd forbids for one from inference mode.
+  const bool unsavable = at::GradMode::is_enabled() &&
+                         any([](auto& input) { return input.is_inference(); }) &&
+                         any([](auto& input) { return input.requires_grad(); });
+  return !must_decompose(inputs) && !unsavable && op.supports(inputs);
+}
+
+at::Tensor detail::forward(AutogradContext* context, const FusedOp& op, const Tensors& inputs) {
   const auto [output, saved] = [&] {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return op->forward(inputs);
+    return op.forward(inputs);
   }();
   Tensors kept = inputs;
   kept.insert(kept.end(), saved.begin(), saved.end());
+  context->saved_data["outline"] = outline(kept);
   context->save_for_backward(std::move(kept));
   context->saved_data["input_count"] = static_cast<int64_t>(inputs.size());
-  context->saved_data["op"] = c10::IValue::make_capsule(std::move(op));
   return output;
 }
 
-Tensors detail::backward(torch::autograd::AutogradContext* context, const at::Tensor& grad) {
-  const auto op =
-      c10::static_intrusive_pointer_cast<FusedOp>(context->saved_data["op"].toCapsule());
+Tensors detail::backward(AutogradContext* context, const FusedOp& op, const at::Tensor& grad) {
   const Tensors kept = context->get_saved_variables();
   const auto first_saved = kept.begin() + context->saved_data["input_count"].toInt();
   const Tensors inputs(kept.begin(), first_saved), saved(first_saved, kept.end());
@@ -74,19 +94,21 @@ Tensors detail::backward(torch::autograd::AutogradContext* context, const at::Te
     wanted.push_back(input.defined() && context->needs_input_grad(edge++));
   }
 
-  // Grad mode is on only under create_graph=True. Saved-tensor hooks may have changed the inputs.
+  // Grad mode is on only under create_graph=True. Saved-tensor hooks, or an assignment to
+  // .data, may have changed what was saved.
   const bool fused = !at::GradMode::is_enabled() && !must_decompose({grad}) &&
                      !must_decompose(kept) && is_plain_operand(grad, inputs[0]) &&
-                     op->supports(inputs);
-  const Tensors grads = fused ? op->backward(grad, inputs, saved, wanted)
-                              : differentiate_decomposition(*op, grad, inputs, wanted);
+                     op.supports(inputs) &&
+                     outline(kept) == context->saved_data["outline"].toIntVector();
+  const Tensors grads = fused ? op.backward(grad, inputs, saved, wanted)
+                              : differentiate_decomposition(op, grad, inputs, wanted);
 
-  // One for each defined input, then one for each of Override::forward's other two arguments.
+  // One for each defined input, then one for Override::forward's other argument.
   Tensors results;
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].defined()) results.push_back(grads[i]);
   }
-  results.resize(results.size() + 2);
+  results.emplace_back();
   return results;
 }
 

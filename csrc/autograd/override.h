@@ -8,33 +8,49 @@
 namespace mydev {
 namespace detail {
 
-bool must_decompose(const Tensors& tensors);
-at::Tensor forward(torch::autograd::AutogradContext* context, const Tensors& inputs,
-                   c10::intrusive_ptr<FusedOp> op);
-Tensors backward(torch::autograd::AutogradContext* context, const at::Tensor& grad);
+using torch::autograd::AutogradContext;
+
+bool may_fuse(const FusedOp& op, const Tensors& inputs);
+at::Tensor forward(AutogradContext* context, const FusedOp& op, const Tensors& inputs);
+Tensors backward(AutogradContext* context, const FusedOp& op, const at::Tensor& grad);
 
 }  // namespace detail
 
 // Each op derives an empty struct from this, whose name shows in grad_fn and in profiles.
-template <class Named>
+// Op is the FusedOp, and Arguments are those of its constructor.
+template <class Named, class Op, class... Arguments>
 struct Override : torch::autograd::Function<Named> {
   // Runs the op fused where that is right in every respect, and else as torch would.
-  static at::Tensor run(c10::intrusive_ptr<FusedOp> op, const Tensors& inputs) {
-    if (detail::must_decompose(inputs) || !op->supports(inputs)) return op->decompose(inputs);
+  static at::Tensor run(const Tensors& inputs, Arguments... arguments) {
+    const Op op(arguments...);
+    if (!detail::may_fuse(op, inputs)) return op.decompose(inputs);
     Tensors defined;
     std::ranges::copy_if(inputs, std::back_inserter(defined), &at::Tensor::defined);
-    return Named::apply(at::TensorList(defined), &inputs, std::move(op));
+    const Call call{inputs, op, {c10::IValue(arguments)...}};
+    return Named::apply(at::TensorList(defined), &call);
   }
+
+  struct Call {
+    const Tensors& inputs;
+    const Op& op;
+    std::vector<c10::IValue> arguments;
+  };
 
   // Autograd tracks `defined_inputs`, since it takes no undefined tensor in a list.
-  static at::Tensor forward(torch::autograd::AutogradContext* context,
-                            at::TensorList /*defined_inputs*/, const Tensors* inputs,
-                            c10::intrusive_ptr<FusedOp> op) {
-    return detail::forward(context, *inputs, std::move(op));
+  static at::Tensor forward(detail::AutogradContext* context, at::TensorList /*defined_inputs*/,
+                            const Call* call) {
+    // Plain values, and not the op itself, since compiled autograd hashes them.
+    for (size_t i = 0; i < call->arguments.size(); ++i) {
+      context->saved_data[std::to_string(i)] = call->arguments[i];
+    }
+    return detail::forward(context, call->op, call->inputs);
   }
 
-  static Tensors backward(torch::autograd::AutogradContext* context, const Tensors& grads) {
-    return detail::backward(context, grads[0]);
+  static Tensors backward(detail::AutogradContext* context, const Tensors& grads) {
+    const Op op = [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
+      return Op(context->saved_data[std::to_string(kIndex)].template to<Arguments>()...);
+    }(std::index_sequence_for<Arguments...>());
+    return detail::backward(context, op, grads[0]);
   }
 };
 

@@ -7,12 +7,12 @@
 
 namespace mydev {
 
-struct FusedRmsNorm : Override<FusedRmsNorm> {};
+struct FusedRmsNorm
+    : Override<FusedRmsNorm, RmsNorm, std::vector<c10::SymInt>, std::optional<double>> {};
 
 static at::Tensor rms_norm(const at::Tensor& input, c10::SymIntArrayRef normalized_shape,
                            const std::optional<at::Tensor>& weight, std::optional<double> eps) {
-  return FusedRmsNorm::run(c10::make_intrusive<RmsNorm>(normalized_shape, eps),
-                           {input, weight.value_or(at::Tensor())});
+  return FusedRmsNorm::run({input, weight.value_or(at::Tensor())}, normalized_shape.vec(), eps);
 }
 
 MYDEV_KERNELS(AutogradPrivateUse1, m) {

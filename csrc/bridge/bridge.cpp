@@ -3,28 +3,14 @@
 #include <span>
 
 #include "bridge/host_call.h"
+#include "bridge/replay.h"
+#include "bridge/values.h"
 #include "runtime/generator.h"
+#include "runtime/host_wait.h"
 #include "runtime/kernel.h"
 
 namespace mydev {
 namespace {
-
-// Replaces each tensor in a value with convert(tensor). A list may be the caller's, so it is
-// copied.
-template <class Convert>
-void convert_tensors(c10::IValue& value, const Convert& convert) {
-  if (value.isTensor()) {
-    value = convert(std::move(value).toTensor());
-  } else if (value.isList() && !value.isIntList()) {
-    c10::impl::GenericList converted(value.toList().elementType());
-    converted.reserve(value.toListRef().size());
-    for (c10::IValue item : value.toListRef()) {
-      convert_tensors(item, convert);
-      converted.push_back(std::move(item));
-    }
-    value = std::move(converted);
-  }
-}
 
 void add_ranges(const c10::IValue& value, std::vector<Range>& ranges) {
   for_each_tensor(value, [&](const at::Tensor& tensor) {
@@ -43,13 +29,13 @@ void call_cpu_kernel(const c10::OperatorHandle& op, const Signature& signature, 
   const Signature::Argument* argument = signature.arguments.data();
   for (c10::IValue& value : top(stack, signature.arguments.size())) {
     if (argument->is_generator) {
-      value = next_host_generator(value.isNone() ? default_generator(stream.device_index())
-                                                 : value.toGenerator());
+      value = next_host_generator(
+          value.isNone() ? default_generator(stream.device_index()) : value.toGenerator(), stream);
     } else if (value.isDevice() && value.toDevice().type() == kDeviceType) {
       value = c10::Device(at::kCPU);
     } else {
       convert_tensors(value, [&](at::Tensor tensor) {
-        if (!tensor.defined() || !tensor.is_privateuseone()) return tensor;
+        if (!tensor.is_privateuseone()) return tensor;
         if (tensor.is_nested()) keys = keys.add(c10::DispatchKey::NestedTensorCPU);
         return call.lend(c10::MaybeOwned<at::Tensor>::owned(std::move(tensor)), argument->writes);
       });
@@ -71,6 +57,7 @@ void run_bridged(const c10::OperatorHandle& op, const Signature& signature,
                  torch::jit::Stack& stack) {
   const c10::ArrayRef<c10::IValue> values = torch::jit::last(stack, signature.arguments.size());
   const c10::Stream stream = current_stream(signature.device_of(values));
+  if (signature.makes_host_wait(values)) note_host_wait(stream, signature.name);
   launch(
       [&] {
         Launch described{Launch::Kind::kBridged, signature.name, stream};
@@ -80,10 +67,14 @@ void run_bridged(const c10::OperatorHandle& op, const Signature& signature,
         return described;
       },
       [&](Launch* described) {
+        torch::jit::Stack arguments;
+        if (wants_replay(described)) arguments = values.vec();
         call_cpu_kernel(op, signature, stream, stack);
         if (described == nullptr) return;
-        for (const c10::IValue& result : top(stack, signature.result_count)) {
-          add_ranges(result, described->writes);
+        const c10::ArrayRef<c10::IValue> results = torch::jit::last(stack, signature.result_count);
+        for (const c10::IValue& result : results) add_ranges(result, described->writes);
+        if (wants_replay(described)) {
+          described->replay = make_replay(op, signature, std::move(arguments), results);
         }
       });
 }

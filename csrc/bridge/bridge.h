@@ -17,7 +17,7 @@ template <class Op, class... Arguments>
 torch::jit::Stack run_bridged(Arguments&&... arguments) {
   static const c10::OperatorHandle op =
       c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
-  static const Signature signature(op.schema());
+  static const Signature signature(op);
   torch::jit::Stack stack;
   stack.reserve(sizeof...(arguments));
   torch::jit::push(stack, std::forward<Arguments>(arguments)...);

@@ -27,22 +27,6 @@ at::Tensor nested_on(c10::Storage storage, const at::Tensor& like) {
       impl->get_nested_strides().clone(), impl->get_storage_offsets().clone());
 }
 
-// A tensor like `like`, on another device's storage.
-at::Tensor same_view_on(c10::Storage storage, const at::Tensor& like) {
-  if (like.is_nested()) return nested_on(std::move(storage), like);
-
-  const DispatchKeySet backend(storage.device_type() == at::kCPU ? DispatchKey::CPU
-                                                                 : DispatchKey::PrivateUse1);
-  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
-      std::move(storage), backend | (like.key_set() & kValueBits), like.dtype());
-  view.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(),
-                                                    like.storage_offset());
-  if (like.unsafeGetTensorImpl()->is_wrapped_number()) {
-    view.unsafeGetTensorImpl()->set_wrapped_number(true);
-  }
-  return view;
-}
-
 // Whether storage, dtype and geometry say all there is to say of the tensor.
 bool is_plain(const at::Tensor& tensor) {
   return (tensor.key_set() & kValueBits).empty() && !tensor.is_nested() &&
@@ -68,6 +52,21 @@ bool same_geometry(const at::Tensor& a, const at::Tensor& b) {
 }
 
 }  // namespace
+
+at::Tensor same_view_on(c10::Storage storage, const at::Tensor& like) {
+  if (like.is_nested()) return nested_on(std::move(storage), like);
+
+  const DispatchKeySet backend(storage.device_type() == at::kCPU ? DispatchKey::CPU
+                                                                 : DispatchKey::PrivateUse1);
+  at::Tensor view = at::detail::make_tensor<c10::TensorImpl>(
+      std::move(storage), backend | (like.key_set() & kValueBits), like.dtype());
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(like.sizes(), like.strides(),
+                                                    like.storage_offset());
+  if (like.unsafeGetTensorImpl()->is_wrapped_number()) {
+    view.unsafeGetTensorImpl()->set_wrapped_number(true);
+  }
+  return view;
+}
 
 HostCall::HostCall(c10::Stream stream)
     : device_(stream.device()),

@@ -8,6 +8,9 @@
 
 namespace mydev {
 
+// A tensor like `like`, on another storage, which may be of the other device.
+at::Tensor same_view_on(c10::Storage storage, const at::Tensor& like);
+
 // One call of a CPU kernel on device tensors: lend() each argument, call the kernel, write_back(),
 // and adopt() each result.
 class HostCall {

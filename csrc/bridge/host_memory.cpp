@@ -11,10 +11,6 @@
 namespace mydev {
 namespace {
 
-void release_device_storage(void* storage) {
-  c10::intrusive_ptr<c10::StorageImpl>::reclaim(static_cast<c10::StorageImpl*>(storage));
-}
-
 c10::DataPtr mapped_pointer(const c10::Storage& device) {
   if (!device.data_ptr()) return {};
   return {locate(device.data_ptr(), device.nbytes()).on_host(), c10::DeviceType::CPU};
@@ -39,8 +35,8 @@ HostMemory::~HostMemory() {
       Spares<c10::Storage>::give(std::move(alias));
     } else {
       // A library keeps the alias past the call, so the alias keeps the device's memory.
-      alias.set_data_ptr_noswap({const_cast<void*>(alias.data()), device.unsafeReleaseStorageImpl(),
-                                 release_device_storage, c10::DeviceType::CPU});
+      alias.set_data_ptr_noswap(
+          share(device.data_ptr(), const_cast<void*>(alias.data()), c10::DeviceType::CPU));
     }
   }
 }

@@ -19,11 +19,18 @@ namespace {
 
 using c10::DispatchKey;
 
-// Composite ops that pick an implementation by device, and have none for one they don't know.
-const std::set<std::string_view> kChooseByDevice = {
+// Composite ops that are not what they claim: they pick an implementation by device and have none
+// for one that they don't know, or they read memory themselves.
+const std::set<std::string_view> kNotDeviceNeutral = {
     "aten::convolution",
     "aten::_convolution",
     "aten::convolution_backward",
+    "aten::conj_physical_",
+    "aten::kaiser_window",
+    "aten::mode",
+    "aten::range",
+    "aten::choose_qparams_optimized",
+    "aten::_saturate_weight_to_fp16",
 };
 
 // Kernels of nested tensors that work on any device as they are, and that return CPU tensors or
@@ -44,7 +51,7 @@ class BridgedKernel final : public c10::OperatorKernel {
  public:
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
     // A program uses few of the ops, so reading the schema waits for the first call.
-    c10::call_once(once_, [&] { signature_.emplace(op.schema()); });
+    c10::call_once(once_, [&] { signature_.emplace(op); });
     run_bridged(op, *signature_, *stack);
   }
 
@@ -61,7 +68,7 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   TORCH_CHECK_NOT_IMPLEMENTED(op.hasKernelForDispatchKey(DispatchKey::CPU), op.operator_name(),
                               " is not implemented for mydev: it has neither a kernel for the "
                               "device nor one for the CPU");
-  run_bridged(op, Signature(op.schema()), *stack);
+  run_bridged(op, Signature(op), *stack);
 }
 
 torch::CppFunction bridged() {
@@ -77,7 +84,7 @@ MYDEV_ON_ACTIVATE(kBridge) {
     const c10::OperatorHandle op = *dispatcher.findOp(name);
     const auto has = [&](DispatchKey key) { return op.hasKernelForDispatchKey(key); };
 
-    if ((has(DispatchKey::CPU) || kChooseByDevice.contains(name.name)) &&
+    if ((has(DispatchKey::CPU) || kNotDeviceNeutral.contains(name.name)) &&
         !has(DispatchKey::PrivateUse1)) {
       dense.impl(c10::toString(name).c_str(), bridged());
     }

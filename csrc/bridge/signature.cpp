@@ -5,6 +5,7 @@
 #include <set>
 #include <string_view>
 
+#include "bridge/values.h"
 #include "runtime/device.h"
 
 namespace mydev {
@@ -73,8 +74,18 @@ bool is_generator(const c10::TypePtr& type) {
 
 }  // namespace
 
-Signature::Signature(const c10::FunctionSchema& schema)
-    : name(c10::toString(schema.operator_name())), result_count(schema.returns().size()) {
+Signature::Signature(const c10::OperatorHandle& op)
+    : name(c10::toString(op.operator_name())), result_count(op.schema().returns().size()) {
+  const c10::FunctionSchema& schema = op.schema();
+  if (schema.name() == "aten::index" || schema.name() == "aten::_index_put_impl_") {
+    waits_ = Waits::kByIndices;
+  } else if (schema.name() == "aten::repeat_interleave") {
+    waits_ = Waits::kWithoutOutputSize;
+  } else if (op.hasTag(at::Tag::dynamic_output_shape) ||
+             op.hasTag(at::Tag::data_dependent_output)) {
+    waits_ = Waits::kAlways;
+  }
+
   const bool takes_cpu_scalars = !kNoCpuScalars.contains(schema.name());
   for (const c10::Argument& argument : schema.arguments()) {
     const OpAndArgument key(schema.name(), argument.name());
@@ -84,6 +95,21 @@ Signature::Signature(const c10::FunctionSchema& schema)
     if (kAlwaysOnCpu.contains(key)) on_cpu = OnCpu::kAlways;
     arguments.push_back({argument.name(), writes, is_generator(argument.type()), on_cpu});
   }
+}
+
+bool Signature::makes_host_wait(c10::ArrayRef<c10::IValue> values) const {
+  if (waits_ == Waits::kWithoutOutputSize) return values[1].isNone();
+  if (waits_ != Waits::kByIndices) return waits_ == Waits::kAlways;
+
+  // CUDA turns `x[mask] = number` into masked_fill_, which needs no count of the mask.
+  const bool fills = values.size() > 2 && values[2].isTensor() && values[2].toTensor().is_cpu() &&
+                     values[1].toListRef().size() == 1;
+  bool waits = false;
+  for_each_tensor(values[1], [&](const at::Tensor& index) {
+    const bool is_mask = index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;
+    waits |= index.is_cpu() || (is_mask && !fills);
+  });
+  return waits;
 }
 
 c10::DeviceIndex Signature::device_of(c10::ArrayRef<c10::IValue> values) const {

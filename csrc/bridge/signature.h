@@ -1,7 +1,6 @@
 #pragma once
 
-#include <ATen/core/function_schema.h>
-#include <ATen/core/ivalue.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 
 #include <string>
 #include <vector>
@@ -19,24 +18,21 @@ struct Signature {
     OnCpu on_cpu;
   };
 
-  explicit Signature(const c10::FunctionSchema& schema);
+  explicit Signature(const c10::OperatorHandle& op);
 
   // The device that the call runs on. Throws where CUDA would refuse the mix.
   c10::DeviceIndex device_of(c10::ArrayRef<c10::IValue> values) const;
 
+  // Whether CUDA makes the host wait for this call: to learn a value or a size, or to send indices.
+  bool makes_host_wait(c10::ArrayRef<c10::IValue> values) const;
+
   std::string name;
   std::vector<Argument> arguments;
   size_t result_count;
-};
 
-// Calls visit(tensor) for each defined tensor in a value, also within lists.
-template <class Visit>
-void for_each_tensor(const c10::IValue& value, const Visit& visit) {
-  if (value.isTensor()) {
-    if (value.toTensor().defined()) visit(value.toTensor());
-  } else if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) for_each_tensor(item, visit);
-  }
-}
+ private:
+  enum class Waits { kNever, kByIndices, kWithoutOutputSize, kAlways };
+  Waits waits_ = Waits::kNever;
+};
 
 }  // namespace mydev

@@ -11,7 +11,9 @@
 
 #include "bridge/bridge.h"
 #include "runtime/activation.h"
+#include "runtime/capture.h"
 #include "runtime/event.h"
+#include "runtime/host_wait.h"
 #include "runtime/kernel.h"
 #include "runtime/pinned_allocator.h"
 #include "runtime/transfer.h"
@@ -62,7 +64,14 @@ void transfer_with_host(const at::Tensor& to, const at::Tensor& from, bool non_b
   };
   // Only pinned memory can be kept alive for the copy, which record_event sees to.
   void* host = to.is_cpu() ? target : const_cast<void*>(source);
-  if (non_blocking && pinned_allocator()->record_event(host, nullptr, stream)) return queue_copy();
+  if (non_blocking && pinned_allocator()->record_event(host, nullptr, stream)) {
+    if (const auto capture = Capture::of(stream)) {
+      capture->keep_alive(std::make_shared<c10::Storage>((to.is_cpu() ? to : from).storage()));
+    }
+    return queue_copy();
+  }
+  note_host_wait(stream,
+                 to.is_cpu() ? "a blocking copy to the CPU" : "a blocking copy from the CPU");
   copy_and_wait(stream, queue_copy);
 }
 
@@ -78,6 +87,12 @@ void copy_across(const at::Tensor& to, const at::Tensor& from, bool non_blocking
   const bool needs_pinned = non_blocking && from.is_cpu();
   const bool is_ready =
       have_same_bytes(to, from) && (!needs_pinned || is_pinned(from.const_data_ptr()));
+  if (!is_ready && from.is_cpu()) {
+    // A replay would send the staged values again, and not the tensor's new ones.
+    forbid_in_capture(
+        current_stream(to.device().index()),
+        "a copy from a CPU tensor that is not pinned, or has another dtype or layout");
+  }
   const at::Tensor source = is_ready ? from : twin_on(from.device(), to, needs_pinned).copy_(from);
   if (to.is_cpu() || from.is_cpu()) return transfer_with_host(to, source, non_blocking);
   transfer_between_devices(to, source);
@@ -113,6 +128,7 @@ at::Scalar local_scalar_dense(const at::Tensor& self) {
   TORCH_CHECK(self.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
   const at::Tensor host = at::empty({}, self.options().device(at::kCPU));
   const c10::Stream stream = current_stream(self.device().index());
+  note_host_wait(stream, "item()");
   copy_and_wait(stream, [&] {
     copy_to_host(stream, host.mutable_data_ptr(), range_of(self).address, self.itemsize());
   });

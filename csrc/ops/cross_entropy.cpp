@@ -58,9 +58,17 @@ struct Operands {
 
 at::Tensor CrossEntropy::decompose(const Tensors& inputs) const {
   const Operands in(inputs);
-  return at::compositeimplicitautograd::cross_entropy_loss_symint(
-      in.has_wider_weight() ? in.logits.to(at::kFloat) : in.logits, in.target,
-      as_optional(in.weight), reduction_, ignore_index_, label_smoothing_);
+  const auto stock = [&](const at::Tensor& logits, const at::Tensor& weight) {
+    return at::compositeimplicitautograd::cross_entropy_loss_symint(
+        logits, in.target, as_optional(weight), reduction_, ignore_index_, label_smoothing_);
+  };
+  const bool weight_fits =
+      !in.weight.defined() || in.weight.dtype() == in.logits.dtype() || in.has_wider_weight();
+  if (!at::isReducedFloatingType(in.logits.scalar_type()) || !weight_fits)
+    return stock(in.logits, in.weight);
+  // Sum in float32, as the kernels do: float16 overflows at a few thousand rows.
+  return stock(in.logits.to(at::kFloat), in.weight.defined() ? in.weight.to(at::kFloat) : in.weight)
+      .to(in.loss_dtype());
 }
 
 bool CrossEntropy::supports(const Tensors& inputs) const {

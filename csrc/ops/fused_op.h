@@ -2,7 +2,6 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <ATen/core/ivalue.h>
 
 #include <vector>
 
@@ -12,8 +11,10 @@ using Tensors = std::vector<at::Tensor>;
 
 // An object holds the arguments of one call that are not tensors. The tensors are `inputs`, where
 // an optional one that is missing is undefined.
-class FusedOp : public torch::CustomClassHolder {
+class FusedOp {
  public:
+  virtual ~FusedOp() = default;
+
   struct Forward {
     at::Tensor output;
     Tensors saved;  // For backward, beside the inputs.

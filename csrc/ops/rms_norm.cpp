@@ -44,6 +44,8 @@ bool RmsNorm::supports(const Tensors& inputs) const {
       input.sym_sizes().slice(input.dim() - shape.size()) != shape) {
     return false;
   }
+  // torch keeps a channels-last layout, and the kernel writes rows.
+  if (input.suggest_memory_format() != at::MemoryFormat::Contiguous) return false;
   const bool weight_fits =
       !weight.defined() || (is_plain_operand(weight, input) && weight.dtype() == input.dtype() &&
                             weight.sym_sizes() == shape);

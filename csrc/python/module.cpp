@@ -1,13 +1,15 @@
-// torch_mydev._C. Its types are in torch_mydev/_C.pyi.
-
 #include <torch/csrc/Exceptions.h>
 #include <torch/csrc/utils/pybind.h>
 
 #include "autograd/engine.h"
+#include "python/bindings.h"
 #include "runtime/activation.h"
+#include "runtime/capture.h"
 #include "runtime/generator.h"
+#include "runtime/host_wait.h"
 #include "runtime/launch_log.h"
 #include "runtime/stream.h"
+#include "runtime/transfer.h"
 
 namespace mydev {
 namespace {
@@ -33,10 +35,23 @@ void bind_device(py::module_& m) {
   m.def("device_name",
         [](c10::DeviceIndex device) { return std::string(device_info(device).name); });
   m.def("total_memory", [](c10::DeviceIndex device) { return device_info(device).total_memory; });
+  m.def("init", [] { driver(); });
   m.def("device_was_used", device_was_used);
   m.def("in_bad_fork", in_bad_fork);
   m.def("default_generator", [](c10::DeviceIndex device) { return default_generator(device); });
   m.attr("ABI_VERSION") = py::make_tuple(MYDEV_ABI_MAJOR, MYDEV_ABI_MINOR);
+}
+
+void bind_streams(py::module_& m) {
+  m.def("default_stream", default_stream);
+  m.def("is_capturing", [] { return Capture::of(current_stream(-1)) != nullptr; });
+  m.def("is_high_priority", is_high_priority);
+  m.def(
+      "sleep", [](uint64_t nanoseconds) { sleep(current_stream(-1), nanoseconds); },
+      py::call_guard<py::gil_scoped_release>());
+  m.def("sync_debug_mode", [] { return static_cast<int>(sync_debug_mode.load()); });
+  m.def("set_sync_debug_mode",
+        [](int mode) { sync_debug_mode = static_cast<SyncDebugMode>(mode); });
 }
 
 void bind_launch_log(py::module_& m) {
@@ -55,5 +70,15 @@ PYBIND11_MODULE(_C, m) {
       py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
   mydev::poll_interrupt = mydev::raise_pending_signal;
   mydev::bind_device(m);
+  mydev::bind_streams(m);
+  mydev::bind_memory(m);
   mydev::bind_launch_log(m);
+  // c10's errors become the same Python exceptions as in torch's own functions.
+  py::register_local_exception_translator([](std::exception_ptr error) {
+    try {
+      std::rethrow_exception(error);
+    } catch (const c10::Error&) {
+      torch::translate_exception_to_python(std::current_exception());
+    }
+  });
 }

@@ -1,6 +1,7 @@
 #include "runtime/allocator.h"
 
 #include "runtime/block_cache.h"
+#include "runtime/capture.h"
 #include "runtime/transfer.h"
 
 namespace mydev {
@@ -9,7 +10,17 @@ namespace {
 void free_block(void* context) {
   if (in_bad_fork()) return;
   auto* block = static_cast<Block*>(context);
+  // A sole owner, as nearly all are, has no one to race with.
+  if (block->owners.load(std::memory_order_acquire) != 1 && --block->owners != 0) return;
+  block->owners.store(1, std::memory_order_relaxed);
   BlockCache::of(block->segment->device).free(block);
+}
+
+Block* block_of(const c10::DataPtr& data) {
+  if (Block* block = data.cast_context<Block>(free_block)) return block;
+  // Copy-on-write and DLPack put a context of their own around ours.
+  if (data.get() == nullptr) return nullptr;
+  return BlockCache::of(locate(data.get(), 1).segment->device).block_at(data.get());
 }
 
 struct Allocator final : c10::DeviceAllocator {
@@ -32,22 +43,21 @@ struct Allocator final : c10::DeviceAllocator {
 
   void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
     handle_of(stream);  // Throws now, and not when the block is freed, if it is no stream of ours.
-    // Memory that came from elsewhere (DLPack, say) is not ours to reuse.
-    if (Block* block = data.cast_context<Block>(free_block)) {
+    if (Block* block = block_of(data)) {
       BlockCache::of(block->segment->device).record_stream(block, stream);
     }
   }
 
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex device) override {
-    return BlockCache::of(device).stats();
+    return BlockCache::of(device).with_ledger([](Ledger& ledger) { return ledger.stats(); });
   }
 
   void resetAccumulatedStats(c10::DeviceIndex device) override {
-    BlockCache::of(device).reset_accumulated_stats();
+    BlockCache::of(device).with_ledger([](Ledger& ledger) { ledger.reset_accumulated(); });
   }
 
   void resetPeakStats(c10::DeviceIndex device) override {
-    BlockCache::of(device).reset_peak_stats();
+    BlockCache::of(device).with_ledger([](Ledger& ledger) { ledger.reset_peaks(); });
   }
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
@@ -65,7 +75,9 @@ c10::DeviceAllocator* device_allocator() {
 
 c10::DataPtr allocate(c10::Stream stream, size_t size) {
   if (size == 0) return {nullptr, stream.device()};
-  Block* block = BlockCache::of(stream.device_index()).allocate(stream, size);
+  const std::shared_ptr<Capture> capture = Capture::of(stream);
+  const PoolId pool = capture ? capture->pool() : thread_pool(stream.device_index());
+  Block* block = BlockCache::of(stream.device_index()).allocate(pool, stream, size);
   return {block->address(), block, free_block, stream.device()};
 }
 
@@ -86,6 +98,13 @@ void resize_storage(c10::StorageImpl& storage, size_t size) {
   storage.set_data_ptr_noswap(std::move(fresh));
   storage.clear_materializer();  // The memory is no longer shared copy-on-write.
   storage.set_nbytes(size);
+}
+
+c10::DataPtr share(const c10::DataPtr& data, void* address, c10::Device device) {
+  Block* block = block_of(data);
+  if (block == nullptr) return {address, device};
+  ++block->owners;
+  return {address, block, free_block, device};
 }
 
 Place locate(const c10::DataPtr& data, size_t size) {

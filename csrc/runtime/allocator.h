@@ -16,6 +16,9 @@ c10::intrusive_ptr<c10::StorageImpl> make_storage(c10::DataPtr data, size_t size
 // Keeps as much of the content as fits.
 void resize_storage(c10::StorageImpl& storage, size_t size);
 
+// A pointer to `address` that keeps the memory of `data` alive, also once `data` is gone.
+c10::DataPtr share(const c10::DataPtr& data, void* address, c10::Device device);
+
 // As locate(address, size), but with no look-up for what this allocator handed out.
 Place locate(const c10::DataPtr& data, size_t size);
 

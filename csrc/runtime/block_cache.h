@@ -1,92 +1,84 @@
 // One device's cache of memory: it cuts segments into blocks, and merges them again.
-//
-// Note [A block belongs to a stream]
-// A freed block may still have queued work on it. It is safe to hand out at once to its own stream,
-// where later work runs later, so each stream has its own free lists. If other streams used the
-// block too (record_stream), it waits for an event on each before it goes back.
 #pragma once
-
-#include <c10/core/CachingDeviceAllocator.h>
 
 #include <map>
 #include <mutex>
-#include <set>
-#include <vector>
 
 #include "runtime/event.h"
-#include "runtime/segment.h"
+#include "runtime/ledger.h"
 
 namespace mydev {
-
-struct Block;
-
-struct SmallestFirst {
-  bool operator()(const Block* a, const Block* b) const;
-};
-
-// The free blocks of one stream and one size class.
-struct FreeList {
-  c10::Stream stream;
-  bool is_small;
-  std::set<Block*, SmallestFirst> blocks{};
-};
-
-struct Block {
-  enum class State { kFree, kAllocated, kAwaitingStreams };
-
-  const Segment* segment;
-  size_t offset;
-  size_t size;
-  FreeList* home;
-  State state = State::kFree;
-  size_t requested = 0;
-  Block* previous = nullptr;  // Neighbours within the segment.
-  Block* next = nullptr;
-  std::vector<c10::Stream> other_streams{};
-
-  char* address() const { return segment->address + offset; }
-  bool is_split() const { return previous != nullptr || next != nullptr; }
-};
 
 class BlockCache {
  public:
   static BlockCache& of(c10::DeviceIndex device);
 
   // Throws c10::OutOfMemoryError. `size` is not 0.
-  Block* allocate(c10::Stream stream, size_t size);
+  Block* allocate(PoolId pool, c10::Stream stream, size_t size);
   void free(Block* block);
   void record_stream(Block* block, c10::Stream stream);
   // Gives every segment that holds no tensor back to the driver.
   void release_unused();
 
-  c10::CachingDeviceAllocator::DeviceStats stats();
-  void reset_accumulated_stats();
-  void reset_peak_stats();
+  // The share of the device's capacity that the cache may reserve.
+  double fraction();
+  void set_fraction(double fraction);
+
+  // From hold() to the matching unhold(), blocks that are older than the hold are not reused.
+  // Returns the serial of the newest of them.
+  uint64_t hold();
+  void unhold();
+
+  // The block that holds an address, or null. It may be used only while something owns it.
+  Block* block_at(const void* address);
+
+  // Calls use(ledger) under the lock. It must not allocate on the device, nor take the GIL.
+  template <class Use>
+  auto with_ledger(const Use& use) {
+    const std::lock_guard lock(mutex_);
+    return use(ledger_);
+  }
+
+  struct Snapshot {
+    std::vector<c10::CachingDeviceAllocator::SegmentInfo> segments;
+    std::deque<HistoryEntry> history;
+  };
+  Snapshot snapshot();
 
  private:
+  struct Owned {
+    std::unique_ptr<Segment> segment;
+    Block* first;  // Merging never deletes it, and it leads to all the others.
+  };
+
   explicit BlockCache(c10::DeviceIndex device);
 
-  FreeList& free_list(c10::Stream stream, bool is_small);
+  size_t limit() const { return static_cast<size_t>(fraction_ * capacity_); }
+  FreeList& free_list(PoolId pool, c10::Stream stream, bool is_small);
   Block* take_best_fit(FreeList& list, size_t size);
-  Block* grow(FreeList& list, size_t size, size_t requested);
-  Block* add_segment(FreeList& list, size_t size);
+  Block* grow(FreeList& list, size_t size, const Stack& stack);
+  Block* add_segment(FreeList& list, size_t size, const Stack& stack);
   void release_segments(size_t smaller_than);
-  void recycle(Block* block);
+  void retire(Block* block, const Stack& stack);
+  void recycle(Block* block, const Stack& stack);
   void recycle_finished(bool wait);
   void insert_free(Block* block);
   void erase_free(Block* block);
-  void report_to_profiler(const Block* block, int64_t change) const;
-  [[noreturn]] void throw_out_of_memory(size_t requested);
+  [[noreturn]] void throw_out_of_memory(const FreeList& list, size_t requested, const Stack& stack);
 
   const c10::DeviceIndex device_;
+  const size_t capacity_;
   std::mutex mutex_;
-  std::map<std::pair<c10::StreamId, bool>, FreeList> free_lists_;
-  // Each segment's first block, which merging never deletes, leads to all its others.
-  std::map<Block*, std::unique_ptr<Segment>> segments_;
+  double fraction_ = 1;
+  std::map<std::tuple<PoolId, c10::StreamId, bool>, FreeList> free_lists_;
+  std::map<const char*, Owned, std::greater<>> segments_;  // By address.
   std::vector<std::pair<Block*, std::vector<Event>>> awaiting_streams_;
-  size_t limit_;
+  uint64_t last_serial_ = 0;
+  int holds_ = 0;
+  uint64_t held_up_to_ = 0;
+  std::vector<Block*> held_;
   size_t most_ever_active_ = 0;
-  c10::CachingDeviceAllocator::DeviceStats stats_;
+  Ledger ledger_;
 };
 
 }  // namespace mydev

@@ -1,5 +1,6 @@
 #include "runtime/device.h"
 
+#include <ATen/Parallel.h>
 #include <c10/util/Exception.h>
 #include <pthread.h>
 #include <torch/csrc/stable/c/shim.h>
@@ -18,6 +19,7 @@ MydevRuntime lent{};
 c10::DeviceIndex count = 0;
 MydevDeviceInfo infos[kMaxDevices];
 std::atomic<bool> used = false;
+bool forked = false;
 bool bad_fork = false;
 thread_local c10::DeviceIndex current = 0;
 
@@ -51,7 +53,10 @@ void open_driver(const Settings& settings) {
 
   table = opened;
   count = static_cast<c10::DeviceIndex>(offered);
-  pthread_atfork(nullptr, nullptr, [] { bad_fork = used; });
+  pthread_atfork(nullptr, nullptr, [] {
+    forked = true;
+    bad_fork = used;
+  });
   // Exit handlers run newest first, so queued kernels stop while torch's threads still exist.
   std::atexit([] {
     if (table.shutdown != nullptr && !bad_fork) table.shutdown();
@@ -62,7 +67,11 @@ const MydevDriver& driver() {
   TORCH_CHECK(!bad_fork,
               "Cannot re-initialize mydev in forked subprocess: the parent used the device before "
               "it forked. To use mydev with multiprocessing, use the 'spawn' start method");
-  if (!used.load(std::memory_order_relaxed)) used = true;
+  if (!used.load(std::memory_order_relaxed)) {
+    used = true;
+    // OpenMP's threads do not survive a fork, and a parallel op would wait for them for ever.
+    if (forked) at::set_num_threads(1);
+  }
   return table;
 }
 

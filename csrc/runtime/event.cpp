@@ -1,5 +1,7 @@
 #include "runtime/event.h"
 
+#include "runtime/capture.h"
+
 namespace mydev {
 
 void Event::Destroy::operator()(MydevEvent event) const {
@@ -18,9 +20,16 @@ void Event::record(c10::Stream stream) {
               " does not match recording stream's device ", stream.device());
   check(driver().event_record(handle_.get(), handle_of(stream)));
   stream_ = stream;
+  capture_ = Capture::of(stream);
+}
+
+std::shared_ptr<Capture> Event::capture() const {
+  std::shared_ptr<Capture> capture = capture_.lock();
+  return capture && capture == Capture::of(stream_) ? capture : nullptr;
 }
 
 void Event::block(c10::Stream stream) const {
+  if (const auto ongoing = capture()) ongoing->join(stream);
   check(driver().stream_wait_event(handle_of(stream), handle_.get()));
 }
 
@@ -43,9 +52,15 @@ void Event::wait() const {
   }
 }
 
+bool Event::query() const {
+  if (const auto ongoing = capture()) ongoing->forbid("Event.query()");
+  return is_done();
+}
+
 void Event::synchronize() const {
+  if (const auto ongoing = capture()) ongoing->forbid("Event.synchronize()");
   while (!check(driver().event_synchronize(handle_.get(), kPollMilliseconds))) poll_interrupt();
-  query(stream_);  // Throws if work on the stream has failed.
+  mydev::query(stream_);  // Throws if work on the stream has failed.
 }
 
 }  // namespace mydev

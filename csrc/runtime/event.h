@@ -6,6 +6,8 @@
 
 namespace mydev {
 
+class Capture;
+
 // A point in a stream's work.
 class Event {
  public:
@@ -23,6 +25,8 @@ class Event {
   bool is_done() const;
   void wait() const;
 
+  // These two are the user's.
+  bool query() const;
   void synchronize() const;
 
  private:
@@ -30,7 +34,11 @@ class Event {
     void operator()(MydevEvent event) const;
   };
 
+  // The capture that the event was recorded in, while that goes on.
+  std::shared_ptr<Capture> capture() const;
+
   c10::Stream stream_;
+  std::weak_ptr<Capture> capture_;
   std::unique_ptr<MydevEventImpl, Destroy> handle_;
 };
 

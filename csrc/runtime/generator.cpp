@@ -5,6 +5,7 @@
 
 #include <cstring>
 
+#include "runtime/capture.h"
 #include "runtime/device.h"
 
 namespace mydev {
@@ -93,8 +94,12 @@ at::Generator make_generator(c10::DeviceIndex device) {
   return at::make_generator<GeneratorImpl>(resolve(device), State{});
 }
 
-at::Generator next_host_generator(const at::Generator& generator) {
+at::Generator next_host_generator(const at::Generator& generator, c10::Stream stream) {
   const State state = at::check_generator<GeneratorImpl>(generator)->take_turn();
+  if (const auto capture = Capture::of(stream)) {
+    capture->add_undo(
+        [generator = generator, state]() mutable { generator.set_offset(state.offset); });
+  }
 
   // Seeding the twister the usual way keeps only 32 bits, and two ops of a long run would meet.
   at::mt19937_data_pod data{

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <ATen/core/Generator.h>
+#include <c10/core/Stream.h>
 
 namespace mydev {
 
@@ -12,6 +13,6 @@ const at::Generator& default_generator(c10::DeviceIndex device);
 at::Generator make_generator(c10::DeviceIndex device);
 
 // The CPU generator for one op. Throws unless `generator` is of this backend.
-at::Generator next_host_generator(const at::Generator& generator);
+at::Generator next_host_generator(const at::Generator& generator, c10::Stream stream);
 
 }  // namespace mydev

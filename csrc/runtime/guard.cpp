@@ -5,7 +5,9 @@
 
 #include "runtime/activation.h"
 #include "runtime/allocator.h"
+#include "runtime/capture.h"
 #include "runtime/event.h"
+#include "runtime/host_wait.h"
 
 namespace mydev {
 namespace {
@@ -50,7 +52,13 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return previous;
   }
   void* getStreamNativeHandle(c10::Stream stream) const override { return handle_of(stream); }
-  bool queryStream(const c10::Stream& stream) const override { return query(stream); }
+  bool queryStream(const c10::Stream& stream) const override {
+    forbid_in_capture(stream, "Stream.query()");
+    return query(stream);
+  }
+  bool isStreamCapturing(const c10::Stream& stream) const override {
+    return Capture::of(stream) != nullptr;
+  }
   void synchronizeStream(const c10::Stream& stream) const override { synchronize(stream); }
   void recordDataPtrOnStream(const c10::DataPtr& data, const c10::Stream& stream) const override {
     device_allocator()->recordStream(data, stream);
@@ -71,7 +79,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (event != nullptr) as_event(event).block(stream);
   }
   bool queryEvent(void* event) const override {
-    return event == nullptr || as_event(event).is_done();
+    return event == nullptr || as_event(event).query();
   }
   void synchronizeEvent(void* event) const override {
     if (event != nullptr) as_event(event).synchronize();

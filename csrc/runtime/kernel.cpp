@@ -23,19 +23,49 @@ MydevDtype dtype_of(const at::Tensor& tensor) {
   }
 }
 
-MydevOperand operand_of(const at::Tensor& tensor) {
-  if (!tensor.defined()) return {};
-  const Range range = range_of(tensor);
-  return {locate(range.address, range.size).for_driver(), dtype_of(tensor),
-          static_cast<int32_t>(tensor.dim()), tensor.sizes().data(), tensor.strides().data()};
+// An operand that does not depend on its tensor, so that a replay can keep it.
+struct Operand {
+  Range range;
+  MydevDtype dtype = MYDEV_ABSENT;
+  at::DimVector sizes, strides;
+  bool is_output = false;
+};
+using Operands = c10::SmallVector<Operand, 8>;
+
+void add_operands(at::TensorList tensors, bool are_outputs, Operands& operands) {
+  for (const at::Tensor& tensor : tensors) {
+    Operand& operand = operands.emplace_back();
+    if (!tensor.defined()) continue;
+    operand = {range_of(tensor), dtype_of(tensor), at::DimVector(tensor.sizes()),
+               at::DimVector(tensor.strides()), are_outputs};
+  }
 }
 
-std::vector<Range> ranges_of(at::TensorList tensors) {
-  std::vector<Range> ranges;
-  for (const at::Tensor& tensor : tensors) {
-    if (tensor.defined()) ranges.push_back(range_of(tensor));
+void launch_kernel(const char* name, MydevKernel kernel, c10::Stream stream,
+                   const Operands& operands, c10::ArrayRef<MydevScalar> scalars) {
+  c10::SmallVector<MydevOperand, 8> for_driver;
+  for (const auto& [range, dtype, sizes, strides, is_output] : operands) {
+    const MydevPtr data =
+        dtype == MYDEV_ABSENT ? MydevPtr{} : locate(range.address, range.size).for_driver();
+    for_driver.push_back(
+        {data, dtype, static_cast<int32_t>(sizes.size()), sizes.data(), strides.data()});
   }
-  return ranges;
+  launch(
+      [&] {
+        Launch described{Launch::Kind::kKernel, name, stream};
+        for (const Operand& operand : operands) {
+          (operand.is_output ? described.writes : described.reads).push_back(operand.range);
+        }
+        return described;
+      },
+      [&](Launch* described) {
+        check(driver().kernel_launch(handle_of(stream), kernel, for_driver.data(),
+                                     for_driver.size(), scalars.data(), scalars.size()));
+        if (!wants_replay(described)) return;
+        described->replay = [=, scalars = scalars.vec()](c10::Stream on) {
+          launch_kernel(name, kernel, on, operands, scalars);
+        };
+      });
 }
 
 }  // namespace
@@ -67,19 +97,10 @@ Kernel::Kernel(const char* name, const at::Tensor& first_operand)
 
 void Kernel::launch(at::TensorList inputs, at::TensorList outputs,
                     c10::ArrayRef<MydevScalar> scalars) const {
-  c10::SmallVector<MydevOperand, 8> operands;
-  for (const at::Tensor& tensor : inputs) operands.push_back(operand_of(tensor));
-  for (const at::Tensor& tensor : outputs) operands.push_back(operand_of(tensor));
-
-  const c10::Stream stream = current_stream(device_);
-  mydev::launch(
-      [&] {
-        return Launch{Launch::Kind::kKernel, name_, stream, ranges_of(inputs), ranges_of(outputs)};
-      },
-      [&](Launch*) {
-        check(driver().kernel_launch(handle_of(stream), handle_, operands.data(), operands.size(),
-                                     scalars.data(), scalars.size()));
-      });
+  Operands operands;
+  add_operands(inputs, false, operands);
+  add_operands(outputs, true, operands);
+  launch_kernel(name_, handle_, current_stream(device_), operands, scalars);
 }
 
 bool is_plain_operand(const at::Tensor& tensor, const at::Tensor& first_operand) {

@@ -1,5 +1,7 @@
 #include "runtime/launch.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <mutex>
 
 #include "runtime/device.h"
@@ -7,6 +9,7 @@
 namespace mydev {
 namespace {
 
+thread_local bool is_launching = false;
 std::mutex mutex;
 // Never destroyed, since other threads may launch while the process exits.
 auto& observers = *new std::vector<std::shared_ptr<LaunchObserver>>;
@@ -31,6 +34,8 @@ void detail::launch_observed(Launch launch, c10::function_ref<void(Launch*)> run
   const std::vector<std::shared_ptr<LaunchObserver>> watching = observers;
   lock.unlock();
 
+  launch.is_nested = std::exchange(is_launching, true);
+  const auto restore = c10::make_scope_exit([&] { is_launching = launch.is_nested; });
   for (const auto& observer : watching) observer->before(launch);
   run(&launch);
   for (const auto& observer : watching) observer->after(launch);

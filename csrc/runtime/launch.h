@@ -5,6 +5,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -13,8 +14,8 @@ namespace mydev {
 
 // Bytes of device memory (by opaque address) or of host memory.
 struct Range {
-  const void* address;
-  size_t size;
+  const void* address = nullptr;
+  size_t size = 0;
   bool on_host = false;
 };
 
@@ -24,18 +25,30 @@ struct Launch {
   Kind kind;
   std::string name;
   c10::Stream stream;
-  std::vector<Range> reads{};
+  std::vector<Range> reads{};  // Some ranges may be empty.
   // A bridged op's results exist only once it has run, so only after() sees them here.
   std::vector<Range> writes{};
+  // Made on behalf of another launch or of an observer, as the copies around an unmapped op are.
+  bool is_nested = false;
+
+  // If an observer sets wants_replay in before(), after() finds a function that launches the same
+  // work again, on the same addresses. The stream that it gets is the current one.
+  using Replay = std::function<void(c10::Stream)>;
+  bool wants_replay = false;
+  Replay replay{};
 };
+
+inline bool wants_replay(const Launch* launch) {
+  return launch != nullptr && launch->wants_replay;
+}
 
 // Called on the launching thread, whichever that is.
 struct LaunchObserver {
   virtual ~LaunchObserver() = default;
   // Throwing refuses the launch.
-  virtual void before(const Launch&) {}
+  virtual void before(Launch&) {}
   // The work has been queued, or is done. Not called if the launch threw.
-  virtual void after(const Launch&) {}
+  virtual void after(Launch&) {}
 };
 
 void add_observer(std::shared_ptr<LaunchObserver> observer);

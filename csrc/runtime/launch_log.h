@@ -9,7 +9,7 @@ namespace mydev {
 // Notes the name of each launch, on all threads. Tests use it to see which path an op took.
 class LaunchLog final : public LaunchObserver {
  public:
-  void after(const Launch& launch) override {
+  void after(Launch& launch) override {
     const std::lock_guard lock(mutex_);
     names_.push_back(launch.name);
   }

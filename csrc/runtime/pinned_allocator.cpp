@@ -46,6 +46,7 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 
   bool record_event(void* address, void*, c10::Stream stream) override {
+    if (in_bad_fork()) return false;
     const std::lock_guard lock(mutex_);
     PinnedBlock* block = find(address);
     if (block == nullptr) return false;
@@ -66,17 +67,20 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 
   at::HostStats get_stats() override {
+    driver();  // Throws in a forked child, where the lock may be held for good.
     const std::lock_guard lock(mutex_);
     return stats_;
   }
 
   void reset_accumulated_stats() override {
+    driver();
     const std::lock_guard lock(mutex_);
     for (auto* stat : every_stat()) stat->reset_accumulated();
     stats_.num_host_alloc = stats_.num_host_free = 0;
   }
 
   void reset_peak_stats() override {
+    driver();
     const std::lock_guard lock(mutex_);
     for (auto* stat : every_stat()) stat->reset_peak();
   }

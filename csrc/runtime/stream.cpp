@@ -1,7 +1,8 @@
 #include "runtime/stream.h"
 
 #include <atomic>
-#include <mutex>
+
+#include "runtime/host_wait.h"
 
 namespace mydev {
 namespace {
@@ -47,6 +48,10 @@ void set_current_stream(c10::Stream stream) {
   current_ids[checked_device(stream)] = static_cast<uint8_t>(stream.id());
 }
 
+bool is_high_priority(c10::Stream stream) {
+  return stream.id() > kPoolSize;
+}
+
 MydevStream handle_of(c10::Stream stream) {
   const c10::DeviceIndex device = checked_device(stream);
   std::atomic<MydevStream>& slot = handles[device][stream.id()];
@@ -54,7 +59,7 @@ MydevStream handle_of(c10::Stream stream) {
   if (handle != nullptr) return handle;
 
   MydevStream created = nullptr;
-  check(driver().stream_create(device, stream.id() > kPoolSize ? -1 : 0, &created));
+  check(driver().stream_create(device, is_high_priority(stream) ? -1 : 0, &created));
   if (slot.compare_exchange_strong(handle, created)) return created;
   driver().stream_destroy(created);  // Another thread was faster.
   return handle;
@@ -70,14 +75,26 @@ void drain(c10::Stream stream) {
 }
 
 void synchronize(c10::Stream stream) {
+  note_host_wait(stream, "Stream.synchronize()");
   drain(stream);
 }
 
 void synchronize_device(c10::DeviceIndex device) {
+  driver();  // Throws in a forked child.
   device = resolve(device);
   for (c10::StreamId id = 0; id < kStreamsPerDevice; ++id) {
-    if (handles[device][id] != nullptr) synchronize(make_stream(device, id));
+    forbid_in_capture(make_stream(device, id), "synchronize()");
   }
+  // A failure on one stream must not keep the others from being waited for.
+  std::exception_ptr failure;
+  for (c10::StreamId id = 0; id < kStreamsPerDevice; ++id) {
+    try {
+      if (handles[device][id] != nullptr) drain(make_stream(device, id));
+    } catch (const c10::Error&) {
+      if (!failure) failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
 }
 
 }  // namespace mydev

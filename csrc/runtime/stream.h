@@ -18,6 +18,7 @@ c10::Stream stream_from_pool(c10::DeviceIndex device, bool high_priority);
 c10::Stream current_stream(c10::DeviceIndex device);
 void set_current_stream(c10::Stream stream);
 
+bool is_high_priority(c10::Stream stream);
 MydevStream handle_of(c10::Stream stream);
 
 // All of these throw the failure of earlier work on the stream, if there is one.

@@ -10,42 +10,62 @@
 namespace mydev {
 namespace {
 
-// `call` takes a driver stream and returns a status.
+MydevPtr place(const void* address, size_t size) {
+  return locate(address, size).for_driver();
+}
+
+// `call` takes a driver stream and returns a status. It owns what it uses, and looks addresses up
+// each time, since a replay may come after their memory is gone.
 template <class Call>
-void launch_copy(const char* name, c10::Stream stream, Range to, Range from, const Call& call) {
-  launch([&] { return Launch{Launch::Kind::kCopy, name, stream, {from}, {to}}; },
-         [&](Launch*) { check(call(handle_of(stream))); });
+void launch_bytes(Launch::Kind kind, const char* name, c10::Stream stream, Range to, Range from,
+                  const Call& call) {
+  launch([&] { return Launch{kind, name, stream, {from}, {to}}; },
+         [&](Launch* described) {
+           check(call(handle_of(stream)));
+           if (!wants_replay(described)) return;
+           described->replay = [=](c10::Stream on) {
+             launch_bytes(kind, name, on, to, from, call);
+           };
+         });
 }
 
 }  // namespace
 
 void copy_to_device(c10::Stream stream, void* to, const void* from, size_t size) {
-  const MydevPtr target = locate(to, size).for_driver();
-  launch_copy("Memcpy HtoD", stream, {to, size}, {from, size, true},
-              [=](MydevStream on) { return driver().copy_to_device(on, target, from, size); });
+  launch_bytes(
+      Launch::Kind::kCopy, "Memcpy HtoD", stream, {to, size}, {from, size, true},
+      [=](MydevStream on) { return driver().copy_to_device(on, place(to, size), from, size); });
 }
 
 void copy_to_host(c10::Stream stream, void* to, const void* from, size_t size) {
-  const MydevPtr source = locate(from, size).for_driver();
-  launch_copy("Memcpy DtoH", stream, {to, size, true}, {from, size},
-              [=](MydevStream on) { return driver().copy_to_host(on, to, source, size); });
+  launch_bytes(
+      Launch::Kind::kCopy, "Memcpy DtoH", stream, {to, size, true}, {from, size},
+      [=](MydevStream on) { return driver().copy_to_host(on, to, place(from, size), size); });
 }
 
 void copy_on_device(c10::Stream stream, void* to, const void* from, size_t size) {
-  const MydevPtr target = locate(to, size).for_driver(), source = locate(from, size).for_driver();
-  launch_copy("Memcpy DtoD", stream, {to, size}, {from, size},
-              [=](MydevStream on) { return driver().copy_on_device(on, target, source, size); });
+  launch_bytes(Launch::Kind::kCopy, "Memcpy DtoD", stream, {to, size}, {from, size},
+               [=](MydevStream on) {
+                 return driver().copy_on_device(on, place(to, size), place(from, size), size);
+               });
 }
 
 bool fill(c10::Stream stream, void* to, const void* pattern, size_t pattern_size, size_t count) {
   if (driver().fill == nullptr) return false;
-  const Range range{to, pattern_size * count};
-  const MydevPtr target = locate(to, range.size).for_driver();
-  launch([&] { return Launch{Launch::Kind::kKernel, "fill", stream, {}, {range}}; },
-         [&](Launch*) {
-           check(driver().fill(handle_of(stream), target, pattern, pattern_size, count));
-         });
+  const size_t size = pattern_size * count;
+  std::array<char, 16> kept{};
+  std::memcpy(kept.data(), pattern, pattern_size);
+  launch_bytes(Launch::Kind::kKernel, "fill", stream, {to, size}, {}, [=](MydevStream on) {
+    return driver().fill(on, place(to, size), kept.data(), pattern_size, count);
+  });
   return true;
+}
+
+void sleep(c10::Stream stream, uint64_t nanoseconds) {
+  TORCH_CHECK_NOT_IMPLEMENTED(driver().sleep != nullptr, "_sleep: the driver ", driver_name(),
+                              " has no sleep slot");
+  launch_bytes(Launch::Kind::kKernel, "sleep", stream, {}, {},
+               [=](MydevStream on) { return driver().sleep(on, nanoseconds); });
 }
 
 void copy_and_wait(c10::Stream stream, c10::function_ref<void()> queue_copy) {

@@ -15,6 +15,9 @@ void copy_on_device(c10::Stream stream, void* to, const void* from, size_t size)
 // Returns false if the driver has no fill.
 bool fill(c10::Stream stream, void* to, const void* pattern, size_t pattern_size, size_t count);
 
+// Keeps the stream busy.
+void sleep(c10::Stream stream, uint64_t nanoseconds);
+
 // Runs queue_copy() and waits for it. If this throws, no copy is left in the queue, so host memory
 // that dies with the exception is safe.
 void copy_and_wait(c10::Stream stream, c10::function_ref<void()> queue_copy);

@@ -142,3 +142,39 @@ def test_fake_tensors_launch_nothing(f):
         x = torch.empty(3, 5, device="mydev", requires_grad=True)
         f(x, x).backward()
     assert (x.grad.shape, x.grad.device.type, names) == ((3, 5), "mydev", [])
+
+
+def test_compiled_autograd(f):
+    def gradient(x, y):
+        loss = f(x, y)
+        with torch._dynamo.config.patch(compiled_autograd=x.is_mydev):
+            torch.compile(lambda: loss.backward(), backend="aot_eager")()
+        return x.grad
+
+    torch.compiler.reset()
+    assert_same_as_cpu(gradient, *inputs())
+
+
+def test_inputs_that_were_swapped_after_forward_do_not_reach_the_kernel():
+    x, target = torch.randn(3, 5, device="mydev", requires_grad=True), torch.arange(3).mydev()
+    loss = F.cross_entropy(x, target, reduction="none")
+    x.data, target.data = x.new_zeros(300_000, 5), target.new_zeros(300_000)
+    with pytest.raises(RuntimeError, match="shape"):
+        loss.sum().backward()
+
+
+def test_input_from_inference_mode():
+    def normalize(weight):
+        with torch.inference_mode():
+            x = torch.arange(10.0, device=weight.device).view(2, 5)
+        return F.rms_norm(x, (5,), weight)
+
+    assert_same_as_cpu(normalize, torch.randn(5, requires_grad=True))
+
+
+def test_decomposition_sums_half_precision_in_float32():
+    logits = torch.zeros(70_000, 4, dtype=torch.float16, device="mydev")
+    target = torch.zeros(70_000, dtype=torch.int64, device="mydev")
+    grad, loss = torch.func.grad_and_value(F.cross_entropy)(logits, target)
+    assert_matches(loss, torch.tensor(4.0).log().half())
+    assert_matches(grad[0], (torch.tensor([-3, 1, 1, 1]) / 4 / 70_000).half(), atol=1e-7, rtol=0)

@@ -61,3 +61,8 @@ def test_what_the_kernel_lacks_is_decomposed(input):
 def test_wrong_shape_raises():
     with pytest.raises(RuntimeError, match="normalized_shape"):
         F.rms_norm(torch.ones(2, 4, device="mydev"), (3,))
+
+
+def test_channels_last_is_kept():
+    x = torch.randn(2, 4, 6, 6).to(memory_format=torch.channels_last)
+    assert_same_as_cpu(lambda x: F.rms_norm(x, (6,)), x, check_stride=True)

@@ -161,3 +161,41 @@ def test_op_with_no_cpu_kernel_says_so(define):
     op = define("cuda_only(Tensor x) -> Tensor", lambda x: x, "CUDA")
     with pytest.raises(NotImplementedError, match="other::cuda_only is not implemented for mydev"):
         op(torch.ones(1, device="mydev"))
+
+
+def test_kept_argument_survives_the_resize_of_its_storage(define):
+    kept = []
+    op = define("keep_input(Tensor x) -> ()", kept.append)
+    x = torch.ones(300, device="mydev")
+    op(x)
+    x.untyped_storage().resize_(0)
+    others = [torch.full((300,), 7.0, device="mydev") for _ in range(30)]
+    assert (kept[0].mean().item(), others[0][0].item()) == (1, 7)
+
+
+def test_custom_op_with_dicts_and_tuples(define):
+    def kernel(x, named):
+        assert named["x"].is_cpu
+        return (named["x"] + 1, named["x"] + 2), 3
+
+    op = define("nested(Tensor x, Dict(str, Tensor) named) -> ((Tensor, Tensor), int)", kernel)
+    assert_same_as_cpu(lambda x: op(x, {"x": x}), torch.ones(2))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: torch.kaiser_window(4, device=x.device),
+        lambda x: torch.complex(x, x).conj_physical_(),
+        lambda x: tuple(torch.mode(x, 0, out=(x.new_empty(0), x.new_empty(0).long()))),
+        lambda x: torch.ops.aten.range.out_(1, 4, out=x),
+        lambda x: torch.choose_qparams_optimized(x, 8, 4, 0.1, 8),
+        torch._saturate_weight_to_fp16,
+    ],
+)
+def test_composites_that_are_not_device_neutral(op):
+    assert_same_as_cpu(
+        op,
+        torch.arange(8.0).view(2, 4) if op is torch._saturate_weight_to_fp16 else torch.arange(8.0),
+    )

@@ -107,3 +107,15 @@ def test_dropout_scales_what_it_keeps():
     assert y.unique().tolist() == [0, 1.25]
     assert (y == 0).float().mean().item() == pytest.approx(0.2, abs=0.01)
     assert torch.equal(x.grad, y)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_channels_last_network_compiles(dynamic):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 1), nn.Flatten())
+
+    def forward(x):
+        moved = copy.deepcopy(model).to(x)
+        return torch.compile(moved, backend="aot_eager", dynamic=dynamic)(x)
+
+    torch.compiler.reset()
+    assert_same_as_cpu(forward, data(2, 6, 6, 3).permute(0, 3, 1, 2))

@@ -90,7 +90,54 @@ def test_info_lists_the_devices():
     assert all(part in printed for part in (torch.__version__, "host (ABI 1.0)", "mydev:1"))
 
 
-def test_command_reports_a_bad_setting_in_one_line():
-    result = run([f"{sys.prefix}/bin/mydev", "info"], check=False, MYDEV_ACTIVATE="maybe")
+@pytest.mark.parametrize(
+    "command", [[f"{sys.prefix}/bin/mydev"], [sys.executable, "-m", "torch_mydev"]]
+)
+def test_command_reports_a_bad_setting_in_one_line(command):
+    result = run([*command, "info"], check=False, MYDEV_DEVICE_COUNT="two")
     assert result.returncode == 1
-    assert result.stderr == 'mydev: MYDEV_ACTIVATE="maybe" is neither on nor off; write 1 or 0\n'
+    assert result.stderr == 'mydev: MYDEV_DEVICE_COUNT="two" is not a whole number from 1 to 64\n'
+
+
+def test_bad_switch_is_named():
+    result = run_python("import torch_mydev", check=False, MYDEV_ACTIVATE="maybe")
+    assert 'MYDEV_ACTIVATE="maybe" is neither on nor off' in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [
+        ("2GiB", 2**31),
+        (" 512 mib\r", 2**29),
+        ("2GB", 2e9),
+        ("1.5g", 1.5e9),
+        ("4194304", 2**22),
+        ("", 0),
+    ],
+)
+def test_memory_setting(monkeypatch, text, size):
+    monkeypatch.setenv("MYDEV_MEMORY", text)
+    assert _settings.read().memory == size
+
+
+@pytest.mark.parametrize(
+    ("text", "rate"),
+    [("12GB/s", 12e9), (" 1.5 GiB / s", 1.5 * 2**30), ("200mb/s", 2e8), ("Unlimited", 0)],
+)
+def test_link_bandwidth_setting(monkeypatch, text, rate):
+    monkeypatch.setenv("MYDEV_LINK_BANDWIDTH", text)
+    assert _settings.read().link_bandwidth == rate
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("MYDEV_MEMORY", text) for text in ("lots", "-1GB", "0", "512", "1,5GB", "2GB/s", "1e99TB")]
+    + [
+        ("MYDEV_LINK_BANDWIDTH", text)
+        for text in ("fast", "0GB/s", "12", "10Gb/s", "10Gbps", "nan")
+    ],
+)
+def test_bad_size_is_named(monkeypatch, name, text):
+    monkeypatch.setenv(name, text)
+    with pytest.raises(ValueError, match=f'{name}="{text}" is '):
+        _settings.read()

@@ -1,5 +1,7 @@
 """Counting, naming and choosing devices."""
 
+from dataclasses import dataclass
+
 import torch
 
 from torch_mydev import _C
@@ -82,3 +84,33 @@ def get_device_name(device: Device = None) -> str:
 def synchronize(device: Device = None) -> None:
     """Waits for all streams of the device, and raises if queued work has failed."""
     torch._C._accelerator_synchronizeDevice(index_of(device))
+
+
+class device_of(device):
+    """A context in which the device of a tensor or storage is current, if it is a mydev one."""
+
+    def __init__(self, obj: torch.Tensor | torch.UntypedStorage) -> None:
+        super().__init__(obj.device if obj.device.type == NAME else -1)
+
+
+@dataclass(frozen=True)
+class _DeviceProperties:
+    name: str
+    total_memory: int
+    multi_processor_count: int  # torch's threads, on which the device computes.
+
+
+def get_device_properties(device: Device = None) -> _DeviceProperties:
+    """The device's `name`, `total_memory` in bytes, and `multi_processor_count`."""
+    index = index_of(device)
+    return _DeviceProperties(_C.device_name(index), _C.total_memory(index), torch.get_num_threads())
+
+
+def can_device_access_peer(device: Device, peer_device: Device) -> bool:
+    """True for any two devices, since every driver copies between them."""
+    return index_of(device) != index_of(peer_device)
+
+
+def init() -> None:
+    """Starts using the device, as the first op would."""
+    _C.init()

@@ -1,5 +1,7 @@
 """Each device's default generator."""
 
+from collections.abc import Iterable
+
 import torch
 
 from torch_mydev import _C
@@ -34,3 +36,24 @@ def manual_seed_all(seed: int) -> None:
 def initial_seed() -> int:
     """The seed of the current device's generator."""
     return _generator(None).initial_seed()
+
+
+def get_rng_state_all() -> list[torch.Tensor]:
+    """The state of each device's generator."""
+    return [get_rng_state(index) for index in range(device_count())]
+
+
+def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
+    """Restores the states from `get_rng_state_all`."""
+    for index, state in enumerate(new_states):
+        set_rng_state(state, index)
+
+
+def seed() -> None:
+    """Gives the current device's generator a random seed."""
+    _generator(None).seed()
+
+
+def seed_all() -> None:
+    """Gives every device's generator the same random seed."""
+    manual_seed_all(_generator(None).seed())

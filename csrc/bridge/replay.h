@@ -1,0 +1,13 @@
+#pragma once
+
+#include "bridge/bridge.h"
+#include "runtime/launch.h"
+
+namespace mydev {
+
+// Repeats a bridged call that has just run: on the same addresses, and with the values that its CPU
+// scalars have now. The kernel makes new results, which are copied to where the first ones were.
+Launch::Replay make_replay(const c10::OperatorHandle& op, const Signature& signature,
+                           torch::jit::Stack arguments, c10::ArrayRef<c10::IValue> results);
+
+}  // namespace mydev

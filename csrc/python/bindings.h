@@ -1,0 +1,10 @@
+// The parts of torch_mydev._C. Its types are in torch_mydev/_C.pyi.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace mydev {
+
+void bind_memory(pybind11::module_& m);
+
+}  // namespace mydev

@@ -1,0 +1,64 @@
+// Note [A block belongs to a stream]
+// A freed block may still have queued work on it. It is safe to hand out at once to its own stream,
+// where later work runs later, so each stream has its own free lists. If other streams used the
+// block too (record_stream), it waits for an event on each before it goes back.
+#pragma once
+
+#include <c10/core/Allocator.h>
+#include <c10/core/Stream.h>
+
+#include <atomic>
+#include <set>
+#include <vector>
+
+#include "runtime/segment.h"
+
+namespace mydev {
+
+// Where in the program something happened. Only the Python layer knows what it holds.
+using Stack = std::shared_ptr<c10::GatheredContext>;
+
+// Memory of a private pool is reused only within it. Pool 0 is the common one.
+using PoolId = uint64_t;
+
+struct Block;
+
+struct SmallestFirst {
+  bool operator()(const Block* a, const Block* b) const;
+};
+
+// The free blocks of one pool, stream and size class.
+struct FreeList {
+  PoolId pool;
+  c10::Stream stream;
+  bool is_small;
+  std::set<Block*, SmallestFirst> blocks{};
+};
+
+// A piece of a segment.
+struct Block {
+  enum class State { kFree, kAllocated, kAwaitingFree };
+
+  const Segment* segment;
+  size_t offset;
+  size_t size;
+  FreeList* home;
+  State state = State::kFree;
+  size_t requested = 0;
+  uint64_t serial = 0;        // Counts the device's allocations.
+  Block* previous = nullptr;  // Neighbours within the segment.
+  Block* next = nullptr;
+  std::vector<c10::Stream> other_streams{};
+  Stack allocated_at{};
+  std::atomic<int> owners = 1;  // See share().
+
+  char* address() const { return segment->address + offset; }
+  bool is_split() const { return previous != nullptr || next != nullptr; }
+};
+
+inline bool SmallestFirst::operator()(const Block* a, const Block* b) const {
+  if (a->size != b->size) return a->size < b->size;
+  return a->segment != b->segment ? std::less<>()(a->segment, b->segment) : a->offset < b->offset;
+}
+
+}  // namespace mydev

@@ -1,0 +1,129 @@
+#include "runtime/capture.h"
+
+#include <cstring>
+#include <ranges>
+#include <unordered_map>
+
+#include "runtime/block_cache.h"
+#include "runtime/transfer.h"
+
+namespace mydev {
+namespace {
+
+std::mutex streams_mutex;
+// Never destroyed, since other threads may launch while the process exits.
+auto& capturing = *new std::unordered_map<c10::Stream, std::shared_ptr<Capture>>;
+
+}  // namespace
+
+Capture::Capture(c10::Stream origin, std::shared_ptr<Pool> pool)
+    : origin_(origin), pool_(pool->id), recording_{origin.device_index(), std::move(pool)} {}
+
+std::shared_ptr<Capture> Capture::begin(c10::Stream stream, std::shared_ptr<Pool> pool) {
+  TORCH_CHECK(stream != default_stream(stream.device_index()),
+              "mydev graphs must be captured on a non-default stream. (However, after capture, "
+              "it's ok to replay them on the default stream.)");
+  auto capture = std::make_shared<Capture>(stream, std::move(pool));
+  {
+    const std::lock_guard lock(streams_mutex);
+    TORCH_CHECK(capturing.emplace(stream, capture).second, "mydev: ", stream,
+                " is already capturing");
+  }
+  // Undoing writes to older memory, which must not have passed to someone else by then.
+  capture->newest_older_block_ = BlockCache::of(stream.device_index()).hold();
+  add_observer(capture);
+  return capture;
+}
+
+std::shared_ptr<Capture> Capture::of(c10::Stream stream) {
+  if (!launches_are_observed() || in_bad_fork()) return nullptr;
+  const std::lock_guard lock(streams_mutex);
+  const auto found = capturing.find(stream);
+  return found == capturing.end() ? nullptr : found->second;
+}
+
+Recording Capture::end() {
+  std::vector<c10::Stream> streams;
+  {
+    const std::lock_guard lock(streams_mutex);
+    std::erase_if(capturing, [&](const auto& entry) {
+      if (entry.second.get() == this) streams.push_back(entry.first);
+      return entry.second.get() == this;
+    });
+  }
+  remove_observer(this);
+
+  for (const c10::Stream stream : streams) Event(stream).wait();
+  for (const auto& undo : std::views::reverse(undo_)) undo();
+  Event(origin_).wait();
+  undo_.clear();
+  BlockCache::of(origin_.device_index()).unhold();
+  return std::move(recording_);
+}
+
+void Capture::join(c10::Stream stream) {
+  if (stream.device() != origin_.device()) forbid("a wait by another device's stream");
+  std::unique_lock lock(streams_mutex);
+  const bool joined = capturing.emplace(stream, shared_from_this()).first->second.get() == this;
+  lock.unlock();
+  if (!joined) forbid("a wait by a stream of another capture");
+}
+
+void Capture::keep_alive(std::shared_ptr<void> object) {
+  const std::lock_guard lock(mutex_);
+  recording_.kept_alive.push_back(std::move(object));
+}
+
+void Capture::add_undo(std::function<void()> undo) {
+  const std::lock_guard lock(mutex_);
+  undo_.push_back(std::move(undo));
+}
+
+void Capture::forbid(const std::string& what) {
+  const std::lock_guard lock(mutex_);
+  if (recording_.failure.empty()) recording_.failure = what;
+  TORCH_CHECK(false, "mydev: operation not permitted when stream is capturing: ", what);
+}
+
+bool Capture::records(const Launch& launch) const {
+  return !launch.is_nested && of(launch.stream).get() == this;
+}
+
+void Capture::before(Launch& launch) {
+  if (!records(launch)) return;
+  launch.wants_replay = true;
+  for (const Range& range : launch.writes) save(range, launch.stream);
+}
+
+void Capture::after(Launch& launch) {
+  if (!records(launch)) return;
+  const std::lock_guard lock(mutex_);
+  recording_.steps.push_back({launch.name, std::move(launch.replay)});
+}
+
+void Capture::save(const Range& range, c10::Stream stream) {
+  if (range.size == 0) return;
+  if (!range.on_host) {
+    const Block* block = BlockCache::of(stream.device_index()).block_at(range.address);
+    if (block != nullptr && block->serial > newest_older_block_) return;
+  }
+  {
+    const std::lock_guard lock(mutex_);
+    if (!saved_.emplace(range.address, range.size).second) return;
+  }
+
+  // On the host, so that a capture needs no more device memory than the step does.
+  const std::shared_ptr<char[]> copy(new char[range.size]);
+  void* address = const_cast<void*>(range.address);
+  const size_t size = range.size;
+  if (range.on_host) {
+    drain(stream);
+    std::memcpy(copy.get(), address, size);
+    add_undo([=] { std::memcpy(address, copy.get(), size); });
+  } else {
+    copy_and_wait(stream, [&] { copy_to_host(stream, copy.get(), address, size); });
+    add_undo([=, this] { copy_to_device(origin_, address, copy.get(), size); });
+  }
+}
+
+}  // namespace mydev

@@ -1,0 +1,65 @@
+// Note [Capture runs and undoes]
+// On CUDA, captured work does not run. Here it has to: only running a CPU kernel tells the shapes
+// of its results. So a capture saves what each launch is about to overwrite in memory that is
+// older than the capture, and puts it all back at the end, with the generators' offsets.
+#pragma once
+
+#include <mutex>
+#include <set>
+
+#include "runtime/launch.h"
+#include "runtime/pool.h"
+
+namespace mydev {
+
+// What a capture leaves. The steps are in launch order, which any order among streams allows.
+struct Recording {
+  struct Step {
+    std::string name;
+    Launch::Replay replay;
+  };
+
+  c10::DeviceIndex device;
+  std::shared_ptr<Pool> pool;
+  std::vector<Step> steps{};
+  std::vector<std::shared_ptr<void>> kept_alive{};
+  std::string failure{};  // What was forbidden, if anything was.
+};
+
+class Capture final : public LaunchObserver, public std::enable_shared_from_this<Capture> {
+ public:
+  static std::shared_ptr<Capture> begin(c10::Stream stream, std::shared_ptr<Pool> pool);
+  // The capture that the stream takes part in, or null.
+  static std::shared_ptr<Capture> of(c10::Stream stream);
+
+  Capture(c10::Stream origin, std::shared_ptr<Pool> pool);
+  Recording end();
+
+  c10::Stream origin() const { return origin_; }
+  PoolId pool() const { return pool_; }
+
+  // A stream joins by waiting for an event of the capture.
+  void join(c10::Stream stream);
+  void keep_alive(std::shared_ptr<void> object);
+  // Runs at the end, newest first.
+  void add_undo(std::function<void()> undo);
+  // Throws, and spoils the recording.
+  [[noreturn]] void forbid(const std::string& what);
+
+  void before(Launch& launch) override;
+  void after(Launch& launch) override;
+
+ private:
+  bool records(const Launch& launch) const;
+  void save(const Range& range, c10::Stream stream);
+
+  const c10::Stream origin_;
+  const PoolId pool_;
+  uint64_t newest_older_block_ = 0;
+  std::mutex mutex_;  // Backward launches from another thread.
+  Recording recording_;
+  std::set<std::pair<const void*, size_t>> saved_;
+  std::vector<std::function<void()>> undo_;
+};
+
+}  // namespace mydev

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <c10/core/Stream.h>
+
+#include <atomic>
+#include <string_view>
+
+namespace mydev {
+
+enum class SyncDebugMode { kDefault, kWarn, kError };
+inline std::atomic<SyncDebugMode> sync_debug_mode = SyncDebugMode::kDefault;
+
+// Called wherever CUDA would make the host wait for the stream; see Note [Two kinds of wait]. It
+// throws during a capture, and warns or throws as the sync debug mode says.
+void note_host_wait(c10::Stream stream, std::string_view what);
+
+// Throws if the stream is capturing.
+void forbid_in_capture(c10::Stream stream, std::string_view what);
+
+}  // namespace mydev

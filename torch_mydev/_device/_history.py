@@ -1,0 +1,67 @@
+"""The memory history, and snapshots in the format that `torch.cuda._memory_viz` draws.
+
+The names have torch.cuda.memory's underscores, so that code written for it works.
+"""
+
+import atexit
+import os
+import pickle
+import sys
+from typing import Any
+
+from torch_mydev import _C
+from torch_mydev._device._devices import Device, device_count, index_of
+
+# A thread that asks for the GIL while Python shuts down is ended on the spot.
+atexit.register(_C.gather_stacks, False, False)
+
+
+def _require(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"_record_memory_history: {name} must be one of {choices}, not {value!r}")
+
+
+def _record_memory_history(
+    enabled: str | bool | None = "all",
+    context: str | None = "all",
+    stacks: str = "all",
+    max_entries: int = sys.maxsize,
+    device: Device = None,
+    clear_history: bool = False,
+) -> None:
+    """Starts or stops recording, on one device or, by default, on all.
+
+    `enabled`: "all" keeps the last `max_entries` events; "state" only the stacks of live blocks;
+    None stops, and forgets the events. `context`: "all" takes a stack at each allocation and free;
+    "alloc" or "state" at each allocation; None never. Stacks hold Python frames only.
+    """
+    _require("enabled", enabled, ("all", "state", None, True, False))
+    _require("context", context, ("all", "alloc", "state", None))
+    _require("stacks", stacks, ("all", "python"))
+    if max_entries < 0:
+        raise ValueError(f"_record_memory_history: max_entries is negative: {max_entries}")
+
+    keeps_events = enabled in ("all", True)
+    for index in range(device_count()) if device is None else [index_of(device)]:
+        if clear_history:
+            _C.keep_history(index, 0)
+        _C.keep_history(index, max_entries if keeps_events else 0)
+    _C.gather_stacks(bool(enabled and context), keeps_events and context == "all")
+
+
+def _snapshot(device: Device = None) -> dict[str, Any]:
+    """Every device's "segments" and "device_traces". As on CUDA, `device` leaves none out."""
+    index_of(device)
+    snapshot: dict[str, Any] = {"segments": [], "device_traces": []}
+    for index in range(device_count()):
+        segments, history = _C.snapshot(index)
+        snapshot["segments"] += sorted(segments, key=lambda segment: segment["address"])
+        snapshot["device_traces"].append(history)
+    return snapshot
+
+
+def _dump_snapshot(filename: str | os.PathLike[str] = "dump_snapshot.pickle") -> None:
+    """Pickles `_snapshot()`."""
+    snapshot = _snapshot()
+    with open(filename, "wb") as file:
+        pickle.dump(snapshot, file)

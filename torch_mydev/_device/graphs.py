@@ -1,0 +1,88 @@
+"""Capturing work once, and replaying it with no Python and no autograd."""
+
+import functools
+from typing import Literal
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from torch_mydev import _C
+from torch_mydev._device._devices import current_device, synchronize
+from torch_mydev._device.streams import Stream, StreamContext
+
+PoolHandle = tuple[int, int]
+ErrorMode = Literal["default", "global", "thread_local", "relaxed"]
+
+
+class Graph(torch.accelerator.Graph):
+    """What `torch.cuda.CUDAGraph` is on CUDA."""
+
+    def capture_begin(
+        self, pool: PoolHandle | None = None, capture_error_mode: ErrorMode = "global"
+    ) -> None:
+        """Starts capturing the current stream. Graphs that are given one `pool` share memory."""
+        torch._C._acceleratorGraph.capture_begin(
+            self, pool=pool or self.graph_pool, capture_error_mode=capture_error_mode
+        )
+
+
+def graph_pool_handle() -> PoolHandle:
+    """A new pool, for graphs to share."""
+    return 0, _C.new_pool_id()
+
+
+def is_current_stream_capturing() -> bool:
+    """Whether work on the current stream goes into a graph."""
+    return _C.is_capturing()
+
+
+def _refuse_uncapturable(optimizer: torch.optim.Optimizer, *arguments: object) -> None:
+    """Its step count is on the CPU, so replays would repeat one step. torch checks only CUDA."""
+    if torch.compiler.is_compiling() or not _C.is_capturing():
+        return
+    if not all(group.get("capturable", True) for group in optimizer.param_groups):
+        raise RuntimeError(
+            f"Attempting mydev graph capture of step() for an instance of "
+            f"{type(optimizer).__name__} but param_groups' capturable is False."
+        )
+
+
+register_optimizer_step_pre_hook(_refuse_uncapturable)
+
+
+@functools.cache
+def _capture_stream(device: int) -> Stream:
+    """One a device, since graphs share a pool's memory only if they are captured on one stream."""
+    return Stream(device)
+
+
+class graph:
+    """A context that captures its work into a `Graph`, on `stream` or on a side stream."""
+
+    def __init__(
+        self,
+        mydev_graph: Graph,
+        pool: PoolHandle | None = None,
+        stream: torch.Stream | None = None,
+        capture_error_mode: ErrorMode = "global",
+    ) -> None:
+        self._graph = mydev_graph
+        self._options = pool, capture_error_mode
+        self.capture_stream = stream or _capture_stream(current_device())
+        self._on_stream = StreamContext(self.capture_stream)
+
+    def __enter__(self) -> None:
+        synchronize(self.capture_stream.device)
+        self._on_stream.__enter__()
+        try:
+            self._graph.capture_begin(*self._options)
+        except BaseException:
+            self._on_stream.__exit__()
+            raise
+
+    def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
+        try:
+            # Half a step must not be left to replay.
+            self._graph.capture_end() if kind is None else self._graph.reset()
+        finally:
+            self._on_stream.__exit__()

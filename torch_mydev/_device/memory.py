@@ -1,0 +1,185 @@
+"""The caching allocator: statistics, limits, private pools and history."""
+
+import contextlib
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from torch_mydev import _C
+from torch_mydev._activation import NAME
+from torch_mydev._device import _summary
+from torch_mydev._device._devices import Device, index_of
+from torch_mydev._device._history import (  # noqa: F401
+    _dump_snapshot,
+    _record_memory_history,
+    _snapshot,
+)
+from torch_mydev._device.streams import StreamContext, current_stream
+
+_raw_allocations: dict[int, torch.Tensor] = {}
+
+
+def _flatten(stats: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in stats.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def memory_stats_as_nested_dict(device: Device = None) -> dict[str, Any]:
+    """`memory_stats`, with a level for each part of a key."""
+    return torch._C._accelerator_getDeviceStats(index_of(device))
+
+
+def memory_stats(device: Device = None) -> dict[str, Any]:
+    """The allocator's counters, under the keys of `torch.cuda.memory_stats`."""
+    return OrderedDict(sorted(_flatten(memory_stats_as_nested_dict(device))))
+
+
+def _bytes(kind: str, which: str, device: Device) -> int:
+    return int(memory_stats_as_nested_dict(device)[f"{kind}_bytes"]["all"][which])
+
+
+def memory_allocated(device: Device = None) -> int:
+    """The bytes that tensors hold now."""
+    return _bytes("allocated", "current", device)
+
+
+def max_memory_allocated(device: Device = None) -> int:
+    """The peak of `memory_allocated`, which includes the temporaries of ops."""
+    return _bytes("allocated", "peak", device)
+
+
+def memory_reserved(device: Device = None) -> int:
+    """The bytes that the cache has taken from the driver."""
+    return _bytes("reserved", "current", device)
+
+
+def max_memory_reserved(device: Device = None) -> int:
+    """The peak of `memory_reserved`."""
+    return _bytes("reserved", "peak", device)
+
+
+def reset_peak_memory_stats(device: Device = None) -> None:
+    """Starts every peak again from the current value."""
+    torch.accelerator.reset_peak_memory_stats(index_of(device))
+
+
+def reset_accumulated_memory_stats(device: Device = None) -> None:
+    """Sets the totals, such as "allocated", "freed" and "num_ooms", to 0."""
+    torch.accelerator.reset_accumulated_memory_stats(index_of(device))
+
+
+# Older names that torch.cuda still has.
+memory_cached = memory_reserved
+max_memory_cached = max_memory_reserved
+reset_max_memory_allocated = reset_max_memory_cached = reset_peak_memory_stats
+
+
+def memory_summary(device: Device = None, abbreviated: bool = False) -> str:
+    """`memory_stats` as a table. `abbreviated` leaves out the rows of small and large blocks."""
+    return _summary.format_table(index_of(device), memory_stats_as_nested_dict(device), abbreviated)
+
+
+def memory_snapshot(
+    mempool_id: tuple[int, int] | None = None, include_traces: bool = True
+) -> list[dict[str, Any]]:
+    """The segments of all devices, or of one pool, each with its blocks.
+
+    `include_traces` makes no difference: as on CUDA, only `_snapshot` returns the history.
+    """
+    segments = _snapshot()["segments"]
+    return [segment for segment in segments if mempool_id in (None, segment["segment_pool_id"])]
+
+
+def mem_get_info(device: Device = None) -> tuple[int, int]:
+    """The device's free and total bytes. What the cache has reserved is not free."""
+    return torch.accelerator.get_memory_info(index_of(device))
+
+
+def device_memory_used(device: Device = None) -> int:
+    """The device's bytes that are not free."""
+    free, total = mem_get_info(device)
+    return total - free
+
+
+def empty_cache() -> None:
+    """Gives the driver back all memory that holds no tensor."""
+    torch.accelerator.empty_cache()
+
+
+def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:
+    """Lets the cache reserve only this share, from 0 to 1, of the device's capacity."""
+    _C.set_memory_fraction(index_of(device), fraction)
+
+
+def get_per_process_memory_fraction(device: Device = None) -> float:
+    """The share that `set_per_process_memory_fraction` set."""
+    return _C.memory_fraction(index_of(device))
+
+
+def get_allocator_backend() -> str:
+    """Always "native", the name of the CUDA allocator that this one follows."""
+    return "native"
+
+
+def host_memory_stats_as_nested_dict() -> dict[str, Any]:
+    """`host_memory_stats`, with a level for each part of a key."""
+    return _C.host_stats()
+
+
+def host_memory_stats() -> dict[str, Any]:
+    """The counters of the pinned-memory cache."""
+    return OrderedDict(sorted(_flatten(host_memory_stats_as_nested_dict())))
+
+
+def reset_peak_host_memory_stats() -> None:
+    """Starts the pinned-memory peaks again from the current values."""
+    _C.reset_host_peaks()
+
+
+def reset_accumulated_host_memory_stats() -> None:
+    """Sets the pinned-memory totals to 0."""
+    _C.reset_host_totals()
+
+
+def caching_allocator_alloc(
+    size: int, device: Device = None, stream: torch.Stream | None = None
+) -> int:
+    """Allocates bytes that no tensor owns, and returns their device pointer."""
+    with StreamContext(stream or current_stream(device)):
+        owner = torch.empty(size, dtype=torch.uint8, device=NAME)
+    _raw_allocations[owner.data_ptr()] = owner
+    return owner.data_ptr()
+
+
+def caching_allocator_delete(mem_ptr: int) -> None:
+    """Frees what `caching_allocator_alloc` gave."""
+    if _raw_allocations.pop(mem_ptr, None) is None and mem_ptr != 0:
+        raise RuntimeError(f"caching_allocator_delete: invalid device pointer: {mem_ptr:#x}")
+
+
+class MemPool:
+    """Memory that is reused only for allocations under `use_mem_pool`, or in a graph's capture."""
+
+    def __init__(self) -> None:
+        self.id = (0, _C.new_pool_id())
+        self._keeps_segments = _C.Pool(self.id[1])
+
+    def snapshot(self) -> list[dict[str, Any]]:
+        """The pool's segments."""
+        return memory_snapshot(self.id)
+
+
+@contextlib.contextmanager
+def use_mem_pool(pool: MemPool, device: Device = None) -> Iterator[None]:
+    """A context in which this thread's allocations on the device come from `pool`."""
+    index = index_of(device)
+    outer = _C.exchange_thread_pool(index, pool.id[1])
+    try:
+        yield
+    finally:
+        _C.exchange_thread_pool(index, outer)
