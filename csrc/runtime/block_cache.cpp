@@ -224,6 +224,14 @@ void BlockCache::release_segments(size_t smaller_than) {
     delete block;
     return true;
   });
+
+  // Each graph brings a pool, so the lists of dead ones must not pile up.
+  std::set<const FreeList*> in_use;
+  for (const auto& [address, owned] : segments_) in_use.insert(owned.first->home);
+  std::erase_if(free_lists_, [&](const auto& entry) {
+    const FreeList& list = entry.second;
+    return list.pool != 0 && !in_use.contains(&list) && !Pool::is_alive(list.pool);
+  });
 }
 
 void BlockCache::retire(Block* block, const Stack& stack) {

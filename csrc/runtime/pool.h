@@ -22,6 +22,7 @@ class Pool {
 };
 
 // Makes this thread allocate from the pool on one device. Returns the pool that it used before.
+// The caller keeps the pool alive meanwhile.
 PoolId exchange_thread_pool(c10::DeviceIndex device, PoolId pool);
 PoolId thread_pool(c10::DeviceIndex device);
 
