@@ -21,7 +21,7 @@ test: build $(INSTALLED)-test
 test-ops: build $(INSTALLED)-test
 	$(BIN)/python -m pytest -m slow tests/test_op_db.py $(ARGS)
 
-# Each way to install the package. It compiles from cold, twice.
+# Each way to install the package. It compiles from cold once.
 test-install: build $(INSTALLED)-test
 	$(BIN)/python -m pytest -m slow tests/package/test_install.py $(ARGS)
 

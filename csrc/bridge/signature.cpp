@@ -102,8 +102,8 @@ bool Signature::makes_host_wait(c10::ArrayRef<c10::IValue> values) const {
   if (waits_ != Waits::kByIndices) return waits_ == Waits::kAlways;
 
   // CUDA turns `x[mask] = number` into masked_fill_, which needs no count of the mask.
-  const bool fills = values.size() > 2 && values[2].isTensor() && values[2].toTensor().is_cpu() &&
-                     values[1].toListRef().size() == 1;
+  const bool fills = values.size() > 3 && values[2].isTensor() && values[2].toTensor().dim() == 0 &&
+                     !values[3].toBool() && values[1].toListRef().size() == 1;
   bool waits = false;
   for_each_tensor(values[1], [&](const at::Tensor& index) {
     const bool is_mask = index.scalar_type() == at::kBool || index.scalar_type() == at::kByte;

@@ -83,15 +83,24 @@ void copy_across(const at::Tensor& to, const at::Tensor& from, bool non_blocking
     return;
   }
 
+  // Queued work may still be writing pinned memory, so its bytes cross first and are converted
+  // after.
+  if (non_blocking && from.is_cpu() && !have_same_bytes(to, from) &&
+      from.is_non_overlapping_and_dense() && is_pinned(from.const_data_ptr())) {
+    const at::Tensor landing = twin_on(to.device(), from, /*pinned=*/false);
+    transfer_with_host(landing, from, non_blocking);
+    to.copy_(landing);
+    return;
+  }
+
   // As on CUDA, pageable memory is read before a non-blocking copy returns.
   const bool needs_pinned = non_blocking && from.is_cpu();
   const bool is_ready =
       have_same_bytes(to, from) && (!needs_pinned || is_pinned(from.const_data_ptr()));
   if (!is_ready && from.is_cpu()) {
     // A replay would send the staged values again, and not the tensor's new ones.
-    forbid_in_capture(
-        current_stream(to.device().index()),
-        "a copy from a CPU tensor that is not pinned, or has another dtype or layout");
+    forbid_in_capture(current_stream(to.device().index()),
+                      "a copy from a CPU tensor that is not pinned, or not dense");
   }
   const at::Tensor source = is_ready ? from : twin_on(from.device(), to, needs_pinned).copy_(from);
   if (to.is_cpu() || from.is_cpu()) return transfer_with_host(to, source, non_blocking);

@@ -2,6 +2,7 @@
 
 #include "python/bindings.h"
 #include "python/stacks.h"
+#include "runtime/allocator.h"
 #include "runtime/block_cache.h"
 #include "runtime/pinned_allocator.h"
 #include "runtime/pool.h"
@@ -81,6 +82,7 @@ void bind_memory(py::module_& m) {
       },
       NoGil());
 
+  m.def("empty_cache", [] { device_allocator()->emptyCache(); }, NoGil());
   m.def("host_stats", host_stats);
   m.def("reset_host_peaks", [] { pinned_allocator()->reset_peak_stats(); });
   m.def("reset_host_totals", [] { pinned_allocator()->reset_accumulated_stats(); });

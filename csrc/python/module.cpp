@@ -2,6 +2,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "autograd/engine.h"
+#include "autograd/op_stack.h"
 #include "python/bindings.h"
 #include "runtime/activation.h"
 #include "runtime/capture.h"
@@ -54,6 +55,12 @@ void bind_streams(py::module_& m) {
         [](int mode) { sync_debug_mode = static_cast<SyncDebugMode>(mode); });
 }
 
+void bind_op_stack(py::module_& m) {
+  m.def("watch_ops", watch_ops);
+  m.def("unwatch_ops", unwatch_ops);
+  m.def("op_stack", op_stack);
+}
+
 void bind_launch_log(py::module_& m) {
   py::class_<LaunchLog, std::shared_ptr<LaunchLog>>(m, "LaunchLog", py::module_local())
       .def(py::init<>())
@@ -72,6 +79,7 @@ PYBIND11_MODULE(_C, m) {
   mydev::bind_device(m);
   mydev::bind_streams(m);
   mydev::bind_memory(m);
+  mydev::bind_op_stack(m);
   mydev::bind_launch_log(m);
   // c10's errors become the same Python exceptions as in torch's own functions.
   py::register_local_exception_translator([](std::exception_ptr error) {

@@ -102,7 +102,21 @@ void BlockCache::record_stream(Block* block, c10::Stream stream) {
 }
 
 void BlockCache::release_unused() {
-  const std::lock_guard lock(mutex_);
+  // The long waits come first, where they hold up no other thread and Ctrl-C can end them.
+  std::unique_lock lock(mutex_);
+  std::vector<Event> events;
+  for (const auto& [address, owned] : segments_) {
+    const Block* block = owned.first;
+    if (block->state == Block::State::kFree && !block->is_split())
+      events.emplace_back(block->home->stream);
+  }
+  for (const auto& [block, awaited] : awaiting_streams_) {
+    for (const Event& event : awaited) events.emplace_back(event.stream());
+  }
+  lock.unlock();
+  std::ranges::for_each(events, &Event::wait_interruptibly);
+
+  lock.lock();
   recycle_finished(/*wait=*/true);
   release_segments(kAnySize);
 }

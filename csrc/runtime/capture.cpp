@@ -58,15 +58,32 @@ Recording Capture::end() {
   Event(origin_).wait();
   undo_.clear();
   BlockCache::of(origin_.device_index()).unhold();
+  for (const c10::Stream stream : streams) {
+    recording_.has_unjoined_work |= progress_[origin_][stream] != progress_[stream][stream];
+  }
   return std::move(recording_);
 }
 
-void Capture::join(c10::Stream stream) {
+Capture::Progress Capture::progress_of(c10::Stream stream) {
+  const std::lock_guard lock(mutex_);
+  return progress_[stream];
+}
+
+void Capture::join(c10::Stream stream, const Progress& event) {
   if (stream.device() != origin_.device()) forbid("a wait by another device's stream");
   std::unique_lock lock(streams_mutex);
   const bool joined = capturing.emplace(stream, shared_from_this()).first->second.get() == this;
   lock.unlock();
   if (!joined) forbid("a wait by a stream of another capture");
+
+  const std::lock_guard progress_lock(mutex_);
+  Progress& known = progress_[stream];
+  for (const auto& [other, count] : event) known[other] = std::max(known[other], count);
+}
+
+void Capture::add_step(Recording::Step step) {
+  const std::lock_guard lock(mutex_);
+  recording_.steps.push_back(std::move(step));
 }
 
 void Capture::keep_alive(std::shared_ptr<void> object) {
@@ -98,6 +115,7 @@ void Capture::before(Launch& launch) {
 void Capture::after(Launch& launch) {
   if (!records(launch)) return;
   const std::lock_guard lock(mutex_);
+  ++progress_[launch.stream][launch.stream];
   recording_.steps.push_back({launch.name, std::move(launch.replay)});
 }
 

@@ -6,6 +6,7 @@
 
 #include <mutex>
 #include <set>
+#include <unordered_map>
 
 #include "runtime/launch.h"
 #include "runtime/pool.h"
@@ -23,6 +24,7 @@ struct Recording {
   std::shared_ptr<Pool> pool;
   std::vector<Step> steps{};
   std::vector<std::shared_ptr<void>> kept_alive{};
+  bool has_unjoined_work = false;
   std::string failure{};  // What was forbidden, if anything was.
 };
 
@@ -38,8 +40,12 @@ class Capture final : public LaunchObserver, public std::enable_shared_from_this
   c10::Stream origin() const { return origin_; }
   PoolId pool() const { return pool_; }
 
+  // For each stream, how many of its launches come before this point of `stream`.
+  using Progress = std::unordered_map<c10::Stream, size_t>;
+  Progress progress_of(c10::Stream stream);
   // A stream joins by waiting for an event of the capture.
-  void join(c10::Stream stream);
+  void join(c10::Stream stream, const Progress& event);
+  void add_step(Recording::Step step);
   void keep_alive(std::shared_ptr<void> object);
   // Runs at the end, newest first.
   void add_undo(std::function<void()> undo);
@@ -58,6 +64,7 @@ class Capture final : public LaunchObserver, public std::enable_shared_from_this
   uint64_t newest_older_block_ = 0;
   std::mutex mutex_;  // Backward launches from another thread.
   Recording recording_;
+  std::unordered_map<c10::Stream, Progress> progress_;
   std::set<std::pair<const void*, size_t>> saved_;
   std::vector<std::function<void()>> undo_;
 };

@@ -20,7 +20,9 @@ void Event::record(c10::Stream stream) {
               " does not match recording stream's device ", stream.device());
   check(driver().event_record(handle_.get(), handle_of(stream)));
   stream_ = stream;
-  capture_ = Capture::of(stream);
+  const std::shared_ptr<Capture> ongoing = Capture::of(stream);
+  capture_ = ongoing;
+  if (ongoing) progress_ = ongoing->progress_of(stream);
 }
 
 std::shared_ptr<Capture> Event::capture() const {
@@ -29,7 +31,7 @@ std::shared_ptr<Capture> Event::capture() const {
 }
 
 void Event::block(c10::Stream stream) const {
-  if (const auto ongoing = capture()) ongoing->join(stream);
+  if (const auto ongoing = capture()) ongoing->join(stream, progress_);
   check(driver().stream_wait_event(handle_of(stream), handle_.get()));
 }
 
@@ -52,6 +54,10 @@ void Event::wait() const {
   }
 }
 
+void Event::wait_interruptibly() const {
+  while (!check(driver().event_synchronize(handle_.get(), kPollMilliseconds))) poll_interrupt();
+}
+
 bool Event::query() const {
   if (const auto ongoing = capture()) ongoing->forbid("Event.query()");
   return is_done();
@@ -59,8 +65,8 @@ bool Event::query() const {
 
 void Event::synchronize() const {
   if (const auto ongoing = capture()) ongoing->forbid("Event.synchronize()");
-  while (!check(driver().event_synchronize(handle_.get(), kPollMilliseconds))) poll_interrupt();
-  mydev::query(stream_);  // Throws if work on the stream has failed.
+  wait_interruptibly();
+  report_failures(stream_.device_index());
 }
 
 }  // namespace mydev

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <unordered_map>
 
 #include "runtime/stream.h"
 
@@ -18,12 +19,16 @@ class Event {
   void record(c10::Stream stream);
   // Makes later work on the stream wait for the event.
   void block(c10::Stream stream) const;
+  c10::Stream stream() const { return stream_; }
   double milliseconds_until(const Event& end) const;
 
   // These two are for the runtime's own use. They leave failures of queued work for the user's
   // next synchronisation, and wait() can't be interrupted, so it is safe under a lock.
   bool is_done() const;
   void wait() const;
+
+  // As wait(), but Ctrl-C ends it.
+  void wait_interruptibly() const;
 
   // These two are the user's.
   bool query() const;
@@ -39,6 +44,7 @@ class Event {
 
   c10::Stream stream_;
   std::weak_ptr<Capture> capture_;
+  std::unordered_map<c10::Stream, size_t> progress_;  // See Capture::Progress.
   std::unique_ptr<MydevEventImpl, Destroy> handle_;
 };
 

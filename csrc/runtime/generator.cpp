@@ -6,7 +6,7 @@
 #include <cstring>
 
 #include "runtime/capture.h"
-#include "runtime/device.h"
+#include "runtime/stream.h"
 
 namespace mydev {
 namespace {
@@ -30,7 +30,7 @@ class GeneratorImpl final : public c10::GeneratorImpl {
 
   static c10::DeviceType device_type() { return kDeviceType; }
 
-  void set_current_seed(uint64_t seed) override { state_ = {seed, 0}; }
+  void set_current_seed(uint64_t seed) override { move_to({seed, 0}); }
   uint64_t current_seed() const override { return state_.seed; }
   uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom());
@@ -38,10 +38,7 @@ class GeneratorImpl final : public c10::GeneratorImpl {
   }
 
   uint64_t get_offset() const override { return state_.offset; }
-  void set_offset(uint64_t offset) override {
-    TORCH_CHECK(offset % kOffsetStep == 0, "offset must be a multiple of 4, but is ", offset);
-    state_.offset = offset;
-  }
+  void set_offset(uint64_t offset) override { move_to({state_.seed, offset}); }
 
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     const at::TensorBase bytes = at::detail::empty_cpu({sizeof(State)}, at::kByte);
@@ -55,19 +52,71 @@ class GeneratorImpl final : public c10::GeneratorImpl {
                 sizeof(State), " bytes, but this has ", bytes.numel());
     State state;
     std::memcpy(&state, bytes.data(), sizeof(State));
-    set_offset(state.offset);
-    state_.seed = state.seed;
+    move_to(state);
   }
 
-  State take_turn() {
+  State take_turn(c10::Stream stream) {
     const std::lock_guard lock(mutex_);
+    if (const auto capture = Capture::of(stream)) {
+      Captured& captured = join(capture);
+      if (captured.was_set && !captured.has_drawn) {
+        capture->forbid(
+            "drawing from a generator state that was set before the capture's first draw");
+      }
+      captured.has_drawn = true;
+      record_jump(*capture);
+      captured.offset += kOffsetStep;
+    }
     return std::exchange(state_, {state_.seed, state_.offset + kOffsetStep});
   }
 
  private:
+  // A replay starts from whatever offset the generator has then. So a capture keeps the jumps
+  // between draws, such as checkpoint's way back to an earlier one, and no offset as such.
+  struct Captured {
+    uint64_t offset;  // Where the steps so far leave a generator that started as this one did.
+    bool has_drawn = false;
+    bool was_set = false;
+  };
+
+  c10::intrusive_ptr<GeneratorImpl> self() {
+    return c10::intrusive_ptr<GeneratorImpl>::reclaim_copy(this);
+  }
+
+  Captured& join(const std::shared_ptr<Capture>& capture) {
+    if (captured_) return *captured_;
+    capture->add_undo([self = self(), capture = capture.get(), before = state_] {
+      const std::lock_guard lock(self->mutex_);
+      self->record_jump(*capture);
+      self->captured_.reset();
+      self->state_ = before;
+    });
+    return captured_.emplace(Captured{state_.offset});
+  }
+
+  void record_jump(Capture& capture) {
+    const uint64_t jump = state_.offset - std::exchange(captured_->offset, state_.offset);
+    if (jump == 0) return;
+    capture.add_step({"generator offset", [self = self(), jump](c10::Stream) {
+                        const std::lock_guard lock(self->mutex_);
+                        self->set_offset(self->state_.offset + jump);
+                      }});
+  }
+
+  void move_to(State state) {
+    TORCH_CHECK(state.offset % kOffsetStep == 0, "offset must be a multiple of 4, but is ",
+                state.offset);
+    if (const auto capture = Capture::of(current_stream(device().index()))) {
+      if (state.seed != state_.seed) capture->forbid("seeding a generator");
+      join(capture).was_set = true;
+    }
+    state_ = state;
+  }
+
   GeneratorImpl* clone_impl() const override { return new GeneratorImpl(device().index(), state_); }
 
   State state_;
+  std::optional<Captured> captured_;
 };
 
 // The finaliser of SplitMix64 (Steele, Lea and Flood, 2014).
@@ -95,11 +144,7 @@ at::Generator make_generator(c10::DeviceIndex device) {
 }
 
 at::Generator next_host_generator(const at::Generator& generator, c10::Stream stream) {
-  const State state = at::check_generator<GeneratorImpl>(generator)->take_turn();
-  if (const auto capture = Capture::of(stream)) {
-    capture->add_undo(
-        [generator = generator, state]() mutable { generator.set_offset(state.offset); });
-  }
+  const State state = at::check_generator<GeneratorImpl>(generator)->take_turn(stream);
 
   // Seeding the twister the usual way keeps only 32 bits, and two ops of a long run would meet.
   at::mt19937_data_pod data{

@@ -34,7 +34,13 @@ class Graph final : public at::GraphImplInterface {
                 "Capture must end on the same stream it began on.");
     const c10::Stream origin = capture_->origin();
     recording_ = std::exchange(capture_, nullptr)->end();
-    query(origin);  // Throws if a kernel failed as the capture ran it.
+    if (recording_->has_unjoined_work && recording_->failure.empty()) {
+      recording_.reset();
+      TORCH_CHECK(false,
+                  "mydev: capturing stream has unjoined work; it must wait for each side stream "
+                  "before the capture ends");
+    }
+    report_failures(origin.device_index());  // A kernel may have failed as the capture ran it.
   }
 
   // A recording needs no compiling.

@@ -77,6 +77,14 @@ void drain(c10::Stream stream) {
 void synchronize(c10::Stream stream) {
   note_host_wait(stream, "Stream.synchronize()");
   drain(stream);
+  report_failures(stream.device_index());
+}
+
+void report_failures(c10::DeviceIndex device) {
+  for (const std::atomic<MydevStream>& slot : handles[device]) {
+    if (const MydevStream handle = slot.load(std::memory_order_acquire))
+      check(driver().stream_query(handle));
+  }
 }
 
 void synchronize_device(c10::DeviceIndex device) {

@@ -27,6 +27,9 @@ void drain(c10::Stream stream);
 void synchronize(c10::Stream stream);
 void synchronize_device(c10::DeviceIndex device);
 
+// Throws the failure of any stream of the device, as every wait on CUDA does. It waits for nothing.
+void report_failures(c10::DeviceIndex device);
+
 // Long waits call this now and then, and it may throw. Python makes it look for Ctrl-C.
 inline void (*poll_interrupt)() = [] {};
 constexpr uint32_t kPollMilliseconds = 50;

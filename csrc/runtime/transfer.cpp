@@ -73,7 +73,7 @@ void copy_and_wait(c10::Stream stream, c10::function_ref<void()> queue_copy) {
   drain(stream);
   queue_copy();
   Event(stream).wait();
-  query(stream);
+  report_failures(stream.device_index());
 }
 
 }  // namespace mydev

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from support import ROOT, run
+from torch_mydev import _extension
 
 pytestmark = pytest.mark.slow
 
@@ -51,17 +52,19 @@ def venv(tmp_path, cache):
         if "torch_mydev" not in path.name:
             (packages / path.name).symlink_to(path)
 
-    def in_venv(program, *arguments):
+    def in_venv(program, *arguments, **settings):
         # This environment's scripts have ninja.
-        settings = {"XDG_CACHE_HOME": cache, "PATH": f"{sys.prefix}/bin:{os.environ['PATH']}"}
+        settings |= {"XDG_CACHE_HOME": cache, "PATH": f"{sys.prefix}/bin:{os.environ['PATH']}"}
         return run([folder / "bin" / program, *arguments], cwd=tmp_path, **settings)
 
     in_venv.packages = packages
     return in_venv
 
 
-def install_and_use(venv, *arguments):
-    installed = venv("python", "-m", "pip", "install", *arguments).stdout.splitlines()[-1]
+def install_and_use(venv, *arguments, **settings):
+    installed = venv("python", "-m", "pip", "install", *arguments, **settings).stdout.splitlines()[
+        -1
+    ]
     assert installed.startswith("Successfully installed torch")
     assert len(installed.split()) == 3, "pip installed more than this package"
     used = venv("python", "-c", USE)
@@ -84,7 +87,10 @@ def test_wheel_from_an_sdist(venv, source, tmp_path):
 
 
 def test_install_without_isolation_builds_ahead_and_rebuilds_for_another_torch(venv, source):
-    assert "building" not in install_and_use(venv, "--no-build-isolation", source).stderr
+    # The sources are this checkout's, so its build spares the installer from compiling again.
+    built = _extension.load().parent
+    used = install_and_use(venv, "--no-build-isolation", source, MYDEV_BUILD_DIR=built)
+    assert "building" not in used.stderr
     assert f"{venv.packages}/torch_mydev/_lib" in venv("mydev", "info").stdout
 
     other_torch = "import os, torch; torch.__version__ = '2.99.0'; os.environ['CXX'] = 'false'; "

@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import mydev, nn
+from torch.utils.checkpoint import checkpoint
 
 from support import assert_matches, launches
 
@@ -62,7 +63,7 @@ def test_replayed_training_equals_eager_training(capture, optimizer):
 
     for _ in range(4):
         x.copy_(torch.randn(x.shape))
-        with torch.random.fork_rng(device_type="mydev"):
+        with torch.random.fork_rng([0], device_type="mydev"):
             expected = eager_step()
         graph.replay()
         assert torch.equal(loss, expected)
@@ -225,3 +226,53 @@ def test_graphed_callables_train_as_eager_ones():
     with pytest.raises(ValueError, match="shapes"):
         moved(x[:1].mydev())
     assert_matches(moved.eval()(x[:1].mydev()), model(x[:1]))
+
+
+def checkpointed_dropout(x):
+    return checkpoint(F.dropout, x, use_reentrant=False)
+
+
+def test_checkpoint_replays_dropout_within_a_graph():
+    x = torch.ones(64, device="mydev", requires_grad=True)
+
+    def work():
+        y, later = checkpointed_dropout(x), torch.rand(3, device="mydev")
+        return y.detach(), later, torch.autograd.grad(y.sum(), x)[0]
+
+    graph, results = with_mydev_graph(work)
+    for _ in range(3):
+        with torch.random.fork_rng([0], device_type="mydev"):
+            expected, state = work(), mydev.get_rng_state()
+        graph.replay()
+        torch.testing.assert_close(results, expected, rtol=0, atol=0)
+        assert torch.equal(mydev.get_rng_state(), state)
+
+
+def test_generator_state_that_a_replay_could_not_have_raises():
+    with pytest.raises(RuntimeError, match="seeding a generator"):
+        with_mydev_graph(lambda: mydev.manual_seed(5))
+    assert mydev.initial_seed() == 0
+    x = torch.ones(64, device="mydev", requires_grad=True)
+    with pytest.raises(RuntimeError, match="before the capture's first draw"):
+        mydev.make_graphed_callables(checkpointed_dropout, (x,))
+
+
+def test_unjoined_side_stream_raises():
+    x, side = torch.ones(2, device="mydev"), mydev.Stream()
+
+    def work():
+        side.wait_stream(mydev.current_stream())
+        with side:
+            x.add_(1)
+
+    with pytest.raises(RuntimeError, match="unjoined work"):
+        with_mydev_graph(work)
+    assert x.tolist() == [1, 1]
+
+
+def test_filling_through_a_mask_is_captured():
+    x = torch.ones(2, device="mydev")
+    graph, _ = with_mydev_graph(lambda: x.__setitem__(x > 1, 0.0))
+    x[1] = 5
+    graph.replay()
+    assert x.tolist() == [1, 0]

@@ -89,9 +89,11 @@ def test_ctrl_c_ends_every_kind_of_wait():
         import os, signal, threading, torch, torch_mydev
         signal.signal(signal.SIGINT, signal.default_int_handler)
         x = torch.ones(2, device="mydev")
+        torch.empty(2**24, device="mydev")
         torch.mydev._sleep(3600 * 10**9)
         stream = torch.mydev.current_stream()
         waits = [torch.mydev.synchronize, stream.synchronize, stream.record_event().synchronize]
+        waits.append(torch.mydev.empty_cache)
         for wait in [*waits, x.cpu, x[0].item, x.sin, lambda: x + x, torch.ones(1).mydev]:
             try:
                 threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -101,12 +103,12 @@ def test_ctrl_c_ends_every_kind_of_wait():
         with torch.mydev.Stream():
             print(x.sum().item())
     """
-    assert run_python(code, timeout=120).stdout == "interrupted\n" * 8 + "2.0\n"
+    assert run_python(code, timeout=120).stdout == "interrupted\n" * 9 + "2.0\n"
 
 
 def test_exit_with_work_queued_is_clean():
     code = """
-        import sys, torch, torch_mydev
+        import sys, threading, torch, torch_mydev
         x, target = torch.ones(2000, 5000, device="mydev"), torch.zeros(2000, device="mydev").long()
         torch.mydev.memory._record_memory_history()
         sleeper, waiter = torch.mydev.Stream(), torch.mydev.Stream(1)
@@ -115,6 +117,7 @@ def test_exit_with_work_queued_is_clean():
             host = x.to("cpu", non_blocking=True)
         waiter.wait_stream(sleeper)
         x.record_stream(sleeper)
+        threading.Thread(target=sleeper.synchronize, daemon=True).start()
         losses = [torch.nn.functional.cross_entropy(x, target) for _ in range(500)]
         sys.exit(7)
     """

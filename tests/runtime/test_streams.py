@@ -153,3 +153,12 @@ def test_bad_arguments_are_named():
         torch.Stream(stream_id=999, device_index=0, device_type=mydev.Stream().device_type).query()
     with pytest.raises(RuntimeError, match="device"):
         mydev.Stream(0).record_event().record(mydev.Stream(1))
+
+
+def test_queued_error_of_a_side_stream_surfaces_on_another():
+    logits, target = torch.zeros(1, 3, device="mydev"), torch.tensor([3], device="mydev")
+    with busy(mydev.Stream()) as side:
+        loss = F.cross_entropy(logits, target)
+    mydev.current_stream().wait_stream(side)
+    with pytest.raises(IndexError, match="cross_entropy: target 3"):
+        loss.item()

@@ -92,3 +92,10 @@ def test_link_takes_its_time_and_no_core():
         assert time.monotonic() - start >= 0.4
     """
     run_python(code, MYDEV_LINK_BANDWIDTH="10MB/s")
+
+
+def test_converting_upload_from_pinned_memory_keeps_stream_order():
+    x, host = torch.full((4,), 7.0, device="mydev"), torch.zeros(4).pin_memory()
+    mydev._sleep(SHORT)
+    host.copy_(x, non_blocking=True)
+    assert host.to("mydev", torch.float16, non_blocking=True).tolist() == [7] * 4

@@ -44,8 +44,8 @@ class _Graphed:
         self.grads = [next(remaining, None) if source.requires_grad else None for source in sources]
         self.outputs = [output.detach() for output in self.outputs]
 
-    def __call__(self, *arguments: Any) -> Any:
-        given = tree_leaves(arguments)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = tree_leaves((args, kwargs))
         if [t.shape for t in given] != [t.shape for t in self.inputs]:
             raise ValueError("a graphed callable takes tensors of the shapes of its sample_args")
         outputs = _Replay.apply(self, *given, *self.parameters)  # type: ignore[no-untyped-call]
@@ -80,7 +80,11 @@ def _install(graphed: _Graphed) -> Function:
     if not isinstance(module, torch.nn.Module):
         return graphed
     eager, captured_mode = module.forward, module.training
-    module.forward = lambda *args: (graphed if module.training == captured_mode else eager)(*args)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return (graphed if module.training == captured_mode else eager)(*args, **kwargs)
+
+    module.forward = forward
     return module
 
 

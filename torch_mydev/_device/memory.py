@@ -108,7 +108,7 @@ def device_memory_used(device: Device = None) -> int:
 
 def empty_cache() -> None:
     """Gives the driver back all memory that holds no tensor."""
-    torch.accelerator.empty_cache()
+    _C.empty_cache()  # Unlike torch.accelerator's, it waits without the GIL.
 
 
 def set_per_process_memory_fraction(fraction: float, device: Device = None) -> None:

@@ -42,6 +42,9 @@ class _EventType(type):
 class Event(metaclass=_EventType):
     """A point in a stream's work. Waiting for one never spins, whatever `blocking` is."""
 
+    def __init_subclass__(cls) -> None:
+        raise TypeError("torch.mydev.Event can't be subclassed; subclass torch.Event")
+
     # It makes a plain torch.Event, whose elapsed_time() takes no subclass.
     def __new__(  # type: ignore[misc]
         cls,

@@ -52,9 +52,10 @@ bool Queue::wait(uint64_t ticket, std::chrono::milliseconds timeout) {
   if (is_done(ticket)) return true;
   const Clock::time_point deadline = Clock::now() + timeout;
   std::unique_lock lock(mutex_);
-  while (!is_done(ticket) && !stopped_) {
+  // Dropped work is never done. A daemon thread that woke up during the exit would abort it.
+  while (!is_done(ticket)) {
     if (Clock::now() >= deadline) return false;
-    if (running_ || tasks_.front().blocking) {
+    if (stopped_ || running_ || tasks_.front().blocking) {
       progressed_.wait_until(lock, deadline);
     } else {
       run_next(lock);
