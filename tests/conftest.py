@@ -16,3 +16,9 @@ def _leaves_no_queued_failure():
     yield
     for device in range(torch.mydev.device_count()):
         torch.mydev.synchronize(device)
+
+
+@pytest.fixture(params=[False, True], ids=["calling thread", "autograd thread"])
+def backward_thread(request):
+    with torch.autograd.set_multithreading_enabled(request.param):
+        yield

@@ -57,7 +57,11 @@ def _register() -> None:
     _fake_tensors.register(NAME)
     _pickling.register(NAME)
 
-    if displaced is not None:
+    if displaced is None:
+        # torch would run the device's backward on a thread of its own, and so with a second OpenMP
+        # team on the same cores, which about doubles a small model's step.
+        torch.autograd.set_multithreading_enabled(False)
+    else:
         warnings.warn(
             f"mydev replaces {displaced.type} as this process's accelerator: torch.accelerator, "
             f"pinned memory and default process groups now mean mydev. {_LEAVE_INACTIVE}",

@@ -86,7 +86,7 @@ HostCall::~HostCall() {
 }
 
 at::Tensor HostCall::lend(c10::MaybeOwned<at::Tensor> tensor, bool writes) {
-  const c10::Storage& storage = memory_.lend(*tensor, writes);
+  const c10::Storage& storage = memory_.lend(*tensor);
   if (Loan* loan = loans_.find(tensor->unsafeGetTensorImpl())) {
     loan->writes |= writes;
     return loan->alias;

@@ -54,14 +54,9 @@ c10::Storage HostMemory::make_alias(const c10::Storage& device) const {
   return alias;
 }
 
-const c10::Storage& HostMemory::lend(const at::Tensor& tensor, bool writes) {
+const c10::Storage& HostMemory::lend(const at::Tensor& tensor) {
   const c10::Storage& device = tensor.storage();
   Loan* loan = loans_.find(device.unsafeGetStorageImpl());
-  if (writes && device.unsafeGetStorageImpl()->has_materializer()) {
-    device.mutable_data();  // Gives a copy-on-write storage its own memory.
-    drain(stream_);
-    if (loan != nullptr && is_mapped_) loan->alias.set_data_ptr_noswap(mapped_pointer(device));
-  }
   const Range range = range_of(tensor);
   if (loan == nullptr) loan = &loans_.add({device, make_alias(device)});
 

@@ -18,7 +18,7 @@ class HostMemory {
   bool is_mapped() const { return is_mapped_; }
 
   // The same storage always gives the same alias, so that the kernel's overlap checks work.
-  const c10::Storage& lend(const at::Tensor& tensor, bool writes);
+  const c10::Storage& lend(const at::Tensor& tensor);
 
   // Follows the kernel where it made a lent storage larger.
   void apply_resizes();

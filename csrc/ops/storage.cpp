@@ -98,6 +98,11 @@ bool has_compatible_shallow_copy_type(const at::Tensor& self, const at::Tensor& 
          self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }
 
+// torch's copy-on-write works only with memory whose pointer is its own context, so this is eager.
+at::Tensor lazy_clone(const at::Tensor& self) {
+  return self.clone();
+}
+
 void record_stream(at::Tensor& self, at::Stream stream) {
   device_allocator()->recordStream(self.storage().data_ptr(), stream);
 }
@@ -111,6 +116,7 @@ MYDEV_KERNELS(PrivateUse1, m) {
   m.impl("set_.source_Storage_storage_offset", TORCH_FN(set_storage));
   m.impl("set_.source_Tensor", TORCH_FN(at::native::set_tensor_));
   m.impl("is_set_to", TORCH_FN(at::native::is_set_to));
+  m.impl("_lazy_clone", TORCH_FN(lazy_clone));
   m.impl("record_stream", TORCH_FN(record_stream));
   m.impl("_has_compatible_shallow_copy_type", TORCH_FN(has_compatible_shallow_copy_type));
 }

@@ -18,18 +18,13 @@ void free_block(void* context) {
 
 Block* block_of(const c10::DataPtr& data) {
   if (Block* block = data.cast_context<Block>(free_block)) return block;
-  // Copy-on-write and DLPack put a context of their own around ours.
+  // DLPack puts a context of its own around ours.
   if (data.get() == nullptr) return nullptr;
   return BlockCache::of(locate(data.get(), 1).segment->device).block_at(data.get());
 }
 
 struct Allocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t size) override { return mydev::allocate(current_stream(-1), size); }
-
-  // Says that copy-on-write may share the memory.
-  bool is_simple_data_ptr(const c10::DataPtr& data) const override {
-    return data.get() == nullptr || data.get_deleter() == free_block;
-  }
 
   void copy_data(void* to, const void* from, size_t size) const override {
     if (size != 0) copy_on_device(current_stream(locate(to, size).segment->device), to, from, size);
@@ -96,7 +91,6 @@ void resize_storage(c10::StorageImpl& storage, size_t size) {
     device_allocator()->recordStream(storage.data_ptr(), stream);
   }
   storage.set_data_ptr_noswap(std::move(fresh));
-  storage.clear_materializer();  // The memory is no longer shared copy-on-write.
   storage.set_nbytes(size);
 }
 

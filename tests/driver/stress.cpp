@@ -107,6 +107,10 @@ void work(int seed) {
     REQUIRE(host[0] == value && host[size / 2] == value && host[size - 1] == value);
 
     if (round % 10 == 0) fail_in_queue(own, a);
+    if (round % 100 == 0) {  // Long enough for the worker to end, so that another starts.
+      std::this_thread::sleep_for(std::chrono::milliseconds(95 + random() % 10));
+      OK(driver.sleep(own, 1));
+    }
     OK(finish(own));
     driver.stream_destroy(own);
   }

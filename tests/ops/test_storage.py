@@ -48,10 +48,11 @@ def test_using_a_freed_storage_raises(use):
 @pytest.mark.parametrize(
     "write", [lambda t: t.add_(t), lambda t: t.fill_(2), lambda t: t.copy_(t * 2)]
 )
-def test_lazy_clone_copies_on_write(write):
+def test_lazy_clone_is_a_copy(write):
     x = torch.ones(3, device="mydev")
     y = x._lazy_clone()
     assert (write(y).tolist(), x.tolist()) == ([2] * 3, [1] * 3)
+    assert write(x).tolist() == [2] * 3
 
 
 def test_deterministic_mode_fills_empty_tensors():

@@ -34,6 +34,7 @@ OPTIMIZERS = {
 @pytest.mark.filterwarnings("ignore:This instance was constructed with capturable")
 @pytest.mark.parametrize("capture", [with_mydev_graph, with_accelerator_graph])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.usefixtures("backward_thread")
 def test_replayed_training_equals_eager_training(capture, optimizer):
     x, y = torch.randn(8, 2, 6, 6, device="mydev"), torch.randint(5, (8,), device="mydev")
 

@@ -93,10 +93,10 @@ def test_freed_block_goes_only_to_its_own_stream():
     assert allocate(1000).data_ptr() == address
 
 
-@pytest.mark.parametrize("wrap", [lambda t: t, torch.Tensor._lazy_clone])
+@pytest.mark.parametrize("wrap", [lambda t: t, lambda t: torch.from_dlpack(torch.to_dlpack(t))])
 def test_record_stream_delays_reuse(wrap):
     x, side = wrap(allocate(1000)), busy(mydev.Stream())
-    address = torch._C._data_address(x)
+    address = x.data_ptr()
     x.record_stream(side)
     del x
     assert (mydev.memory_allocated(), mydev.memory_stats()["active_bytes.all.current"]) == (0, 1024)

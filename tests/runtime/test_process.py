@@ -89,11 +89,12 @@ def test_ctrl_c_ends_every_kind_of_wait():
         import os, signal, threading, torch, torch_mydev
         signal.signal(signal.SIGINT, signal.default_int_handler)
         x = torch.ones(2, device="mydev")
+        loss = torch.ones(2, device="mydev", requires_grad=True).sin().sum()
         torch.empty(2**24, device="mydev")
         torch.mydev._sleep(3600 * 10**9)
         stream = torch.mydev.current_stream()
         waits = [torch.mydev.synchronize, stream.synchronize, stream.record_event().synchronize]
-        waits.append(torch.mydev.empty_cache)
+        waits += [torch.mydev.empty_cache, loss.backward]
         for wait in [*waits, x.cpu, x[0].item, x.sin, lambda: x + x, torch.ones(1).mydev]:
             try:
                 threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -103,7 +104,7 @@ def test_ctrl_c_ends_every_kind_of_wait():
         with torch.mydev.Stream():
             print(x.sum().item())
     """
-    assert run_python(code, timeout=120).stdout == "interrupted\n" * 9 + "2.0\n"
+    assert run_python(code, timeout=120).stdout == "interrupted\n" * 10 + "2.0\n"
 
 
 def test_exit_with_work_queued_is_clean():

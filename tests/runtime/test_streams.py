@@ -90,6 +90,7 @@ def test_copy_between_devices_is_ordered_with_both_streams():
     assert y.tolist() == [1] * 4
 
 
+@pytest.mark.usefixtures("backward_thread")
 def test_backward_runs_on_its_forwards_stream():
     seen, side = [], mydev.Stream()
     x = torch.ones(3, device="mydev", requires_grad=True)

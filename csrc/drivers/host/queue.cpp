@@ -4,10 +4,18 @@
 
 namespace host {
 
+// An idle worker ends. If it ran a parallel kernel it has an OpenMP team of its own, and while more
+// such threads exist than cores, every parallel op in the process is slower to start.
+constexpr std::chrono::milliseconds kLongestIdle(100);
+
 uint64_t Queue::enqueue(Task task) {
   std::unique_lock lock(mutex_);
   if (stopped_) return 0;
-  if (!worker_.joinable()) worker_ = std::thread([this] { serve(); });
+  if (!serving_) {
+    if (worker_.joinable()) worker_.join();
+    worker_ = std::thread([this] { serve(); });
+    serving_ = true;
+  }
   tasks_.push_back(std::move(task));
   const uint64_t ticket = ++submitted_;
   lock.unlock();
@@ -42,10 +50,12 @@ void Queue::run_next(std::unique_lock<std::mutex>& lock) {
 void Queue::serve() {
   std::unique_lock lock(mutex_);
   while (true) {
-    has_work_.wait(lock, [this] { return stopped_ || (!running_ && !tasks_.empty()); });
-    if (stopped_) return;
-    run_next(lock);
+    const bool has_work = has_work_.wait_for(
+        lock, kLongestIdle, [this] { return stopped_ || (!running_ && !tasks_.empty()); });
+    if (stopped_ || (!has_work && tasks_.empty())) break;
+    if (has_work) run_next(lock);
   }
+  serving_ = false;
 }
 
 bool Queue::wait(uint64_t ticket, std::chrono::milliseconds timeout) {

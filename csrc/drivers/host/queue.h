@@ -14,7 +14,7 @@ namespace host {
 
 using Clock = std::chrono::steady_clock;
 
-// A stream: tasks that run one at a time, in order, on a thread that starts with the first of them.
+// A stream: tasks that run one at a time, in order, on a thread that exists while there are any.
 class Queue {
  public:
   // Waking a thread takes tens of microseconds, so a task's cost decides who runs it.
@@ -68,6 +68,7 @@ class Queue {
   std::condition_variable progressed_;
   std::deque<Task> tasks_;
   bool running_ = false;
+  bool serving_ = false;
   std::exception_ptr failure_;
   std::thread worker_;
   // Written under the mutex. They are atomic so that asking an idle queue takes no lock.
