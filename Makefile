@@ -7,9 +7,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INSTALLED := $(VENV)/installed-torch-$(TORCH)
-CXX_FILES = $(shell find csrc tests -name '*.h' -o -name '*.c' -o -name '*.cpp')
+CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
-.PHONY: demo test test-ops test-install test-soak test-tsan test-asan lint format bench build clean
+.PHONY: demo test test-ops test-install test-soak test-tsan test-asan lint format bench bench-toolkit build clean
 
 demo: build
 	$(BIN)/python -m torch_mydev demo
@@ -59,6 +59,10 @@ format: $(INSTALLED)-lint
 
 bench: build
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+# It also redraws the plots in docs/.
+bench-toolkit: build $(INSTALLED)-bench
+	$(BIN)/python benchmarks/toolkit.py $(ARGS)
 
 # The import compiles what has changed.
 build: $(INSTALLED)

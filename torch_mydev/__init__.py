@@ -5,10 +5,11 @@ Importing this package makes `torch.device("mydev")` and `torch.mydev` work. Wit
 """
 
 import _torch_mydev_entry as _entry
+from torch_mydev import autograd, nn, ops
 from torch_mydev._activation import activate
 
 __version__ = "0.1.0"
-__all__ = ["activate"]
+__all__ = ["activate", "autograd", "nn", "ops"]
 
 # The command activates once it has read its arguments, and reports a failure in one line.
 if not _entry.is_command() and _entry.read_flag("MYDEV_ACTIVATE", default=True):

@@ -48,7 +48,7 @@ class _Graphed:
         given = tree_leaves((args, kwargs))
         if [t.shape for t in given] != [t.shape for t in self.inputs]:
             raise ValueError("a graphed callable takes tensors of the shapes of its sample_args")
-        outputs = _Replay.apply(self, *given, *self.parameters)  # type: ignore[no-untyped-call]
+        outputs = _Replay.apply(self, *given, *self.parameters)
         return tree_unflatten(outputs, self.structure)
 
 

@@ -1,0 +1,140 @@
+import math
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from support.memory import peak_bytes
+from torch_mydev.ops import _distances, cdist_softmax, cdist_softmax_matmul, cdist_softmax_topk
+
+
+def stock(a, b, p, scale):
+    return (scale * torch.cdist(a, b, p, "donot_use_mm_for_euclid_dist")).softmax(-1)
+
+
+FORMS = {
+    "softmax": (lambda a, b, v, **k: cdist_softmax(a, b, **k), lambda s, v: s),
+    "matmul": (cdist_softmax_matmul, torch.matmul),
+    "topk": (lambda a, b, v, **k: cdist_softmax_topk(a, b, 3, **k)[0], lambda s, v: s.topk(3)[0]),
+}
+
+
+@pytest.fixture(params=FORMS)
+def form(request):
+    return request.param
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(_distances, "_TILE_ELEMENTS", 50)
+
+
+def with_gradients(function, tensors):
+    leaves = [t.detach().requires_grad_() for t in tensors]
+    result = function(*leaves)
+    grad = (torch.arange(result.numel()) % 7 - 3).view(result.shape).to(result)
+    return result, *torch.autograd.grad(result, leaves, grad, materialize_grads=True)
+
+
+def check(form, device, *tensors, p=2.0, scale=-1.0, **tolerances):
+    ours, finish = FORMS[form]
+    actual = with_gradients(lambda *t: ours(*t, p=p, scale=scale), [t.to(device) for t in tensors])
+    expected = with_gradients(
+        lambda a, b, v: finish(stock(a, b, p, scale), v), [t.double() for t in tensors]
+    )
+    assert_close(actual, tuple(t.to(device, tensors[0].dtype) for t in expected), **tolerances)
+
+
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("p", [0, 0.5, 1, 1.5, 2, 3, math.inf])
+@pytest.mark.parametrize("batches", [((), (), ()), ((2, 1), (3,), ()), ((5,), (5,), (1,))], ids=str)
+def test_matches_stock(form, device, p, batches):
+    shapes = [(70 if not batches[0] else 2, 4), (6, 4), (6, 5)]
+    tensors = [
+        torch.randn(*b, *s, dtype=torch.float64) for b, s in zip(batches, shapes, strict=True)
+    ]
+    check(form, device, *tensors, p=p, scale=0.7)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_narrow_dtypes(form, device, dtype):
+    check(form, device, *(torch.randn(40, 16).to(dtype) for _ in "abv"))
+
+
+@pytest.mark.parametrize("p", [1.5, 2])
+def test_gradcheck(form, device, p):
+    tensors = [
+        torch.randn(2, n, 3, dtype=torch.float64, device=device, requires_grad=True)
+        for n in (3, 4, 4)
+    ]
+    assert torch.autograd.gradcheck(lambda *t: FORMS[form][0](*t, p=p, scale=-2), tensors)
+
+
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("form", ["softmax", "matmul"])
+def test_coincident_points(form, device, dtype):
+    a = torch.randn(80, 8, dtype=dtype)
+    check(form, device, a, a[50:].clone(), a[:30].clone())
+    check(form, device, *[torch.zeros(4, 8, dtype=dtype)] * 3)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("centres", [[1e4], [1e4, -1e4]])
+def test_close_points_far_from_the_origin(form, device, dtype, centres):
+    centre = torch.tensor(centres).repeat(20 // len(centres))[:, None]
+    a, b = ((torch.randn(20, 16, dtype=dtype) * 0.3 + centre) for _ in "ab")
+    check(form, device, a, b, torch.randn(20, 3, dtype=dtype))
+
+
+def test_topk_indices(device):
+    a, b = torch.randn(2, 9, 3, device=device), torch.randn(7, 3, device=device)
+    assert torch.equal(cdist_softmax_topk(a, b, 4)[1], stock(a, b, 2, 1).topk(4)[1])
+
+
+@pytest.mark.parametrize("shapes", [((0, 3), (4, 3)), ((2, 3), (0, 3)), ((2, 0), (4, 0))], ids=str)
+@pytest.mark.parametrize("form", ["softmax", "matmul"])
+def test_empty(form, device, shapes):
+    check(form, device, *map(torch.randn, shapes), torch.randn(shapes[1][0], 2))
+
+
+def test_autocast_and_checkpoint(form, device):
+    tensors = [torch.randn(8, 4, device=device).bfloat16().float() for _ in "abv"]
+
+    def mixed(a, b, v):
+        with torch.autocast(device, torch.bfloat16):
+            return checkpoint(FORMS[form][0], a, b * 1, v, use_reentrant=False)
+
+    assert_close(with_gradients(mixed, tensors), with_gradients(FORMS[form][0], tensors))
+    with torch.autocast(device, torch.bfloat16):
+        assert_close(FORMS[form][0](tensors[0].bfloat16(), *tensors[1:]), FORMS[form][0](*tensors))
+
+
+def test_no_matrix_but_the_result_is_held(form):
+    a, b, v = (torch.randn(6000, 8, device="mydev", requires_grad=True) for _ in "abv")
+    matrix = 6000 * 6000 * 4
+    peak = peak_bytes(lambda: FORMS[form][0](a, b, v).sum().backward())
+    assert peak - (matrix if form == "softmax" else 0) < matrix / 3
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"a": torch.ones(3)}, "a needs 2 or more"),
+        ({"b": torch.ones(3, 5)}, "a has 2 features, but b has 5"),
+        ({"v": torch.ones(4, 2)}, "v has 4 rows"),
+        ({"b": torch.ones(3, 2).long()}, "b must be a floating-point"),
+        ({"b": torch.ones(3, 2).double()}, "one dtype"),
+        ({"b": torch.ones(3, 2, device="mydev")}, "same device"),
+        ({"a": torch.ones(2, 3, 2), "b": torch.ones(3, 3, 2)}, "do not broadcast"),
+        ({"p": -1}, "p must be 0 or more"),
+        ({"scale": math.nan}, "scale must be finite"),
+        ({"scale": torch.ones(())}, "scale must be a number"),
+    ],
+)
+def test_bad_arguments_are_named(change, message):
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        cdist_softmax_matmul(**dict.fromkeys("abv", torch.ones(3, 2)) | change)
+    with pytest.raises(ValueError, match="k must be an integer from 0 to 3"):
+        cdist_softmax_topk(torch.ones(3, 2), torch.ones(3, 2), 4)

@@ -1,0 +1,251 @@
+import collections
+import functools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from support.memory import peak_bytes
+from torch_mydev.autograd import iterate
+
+
+class Exp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x.exp_())
+        ctx.save_for_backward(x)
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        ctx.mark_dirty(x.square_())
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+def loop(step, x, n):
+    for _ in range(n):
+        x = step(x)
+    return x
+
+
+def leaf(*shape, device, scale=1.0):
+    return (torch.rand(shape, dtype=torch.float64) * scale).to(device).requires_grad_()
+
+
+def assert_same_gradients(actual, expected, sources):
+    assert_close(actual, expected)
+    assert_close(
+        torch.autograd.grad(actual.sin().sum(), sources),
+        torch.autograd.grad(expected.sin().sum(), sources),
+    )
+
+
+@pytest.mark.parametrize(
+    ("step", "reference", "saved"),
+    [
+        (lambda x: Exp.apply(x.neg_()), lambda x: (-x).exp(), "output"),
+        (
+            lambda x: Exp.apply(x).mul_(0.2).sigmoid_(),
+            lambda x: (x.exp() * 0.2).sigmoid(),
+            "output",
+        ),
+        (Square.apply, torch.square, "input"),
+        (
+            lambda x: Square.apply(Square.apply(x.mul_(0.5)) + 0.5),
+            lambda x: (x**2 / 4 + 0.5) ** 2,
+            "input",
+        ),
+        (
+            lambda x: Square.apply(x).cos_().exp_().div_(3),
+            lambda x: x.square().cos().exp() / 3,
+            "input",
+        ),
+        (lambda x: Square.apply(x).cos(), lambda x: x.square().cos(), "input"),
+    ],
+)
+@pytest.mark.parametrize("checkpoints", [None, 1, 2, 50])
+def test_in_place_steps_give_the_out_of_place_gradient(device, step, reference, saved, checkpoints):
+    x = (1 - torch.rand(4, dtype=torch.float64) / 100).to(device).requires_grad_()
+    before = x.detach().clone()
+    result = iterate(step, x, 7, checkpoints=checkpoints, saved=saved)
+    assert_same_gradients(result, loop(reference, x, 7), x)
+    assert torch.equal(x, before)
+
+
+@pytest.mark.parametrize("n", [0, 1, 2, 23])
+def test_parameters_are_real_inputs(device, n):
+    x, theta, hooked = (
+        torch.rand(2, 3, dtype=torch.float64, device=device),
+        leaf(3, 3, device=device),
+        [],
+    )
+    theta.register_hook(hooked.append)
+    weight = theta.exp() / 4
+
+    def step(x):
+        return (x @ weight + theta[0]).tanh()
+
+    actual, expected = iterate(step, x, n), loop(step, x, n)
+    assert_close(actual, expected)
+    if n:
+        grads = [
+            torch.autograd.grad(y.sum(), [weight, theta], retain_graph=True)
+            for y in (actual, actual, expected)
+        ]
+        assert_close(grads[:2], [grads[2]] * 2)
+        assert len(hooked) == 3
+
+
+def test_gradcheck_to_second_order(device):
+    def run(x, w):
+        return iterate(lambda x: (x * w).sin_(), x, 5, checkpoints=2)
+
+    inputs = leaf(3, device=device), leaf(3, device=device)
+    assert torch.autograd.gradcheck(run, inputs)
+    assert torch.autograd.gradgradcheck(run, inputs)
+    assert torch.autograd.gradcheck(lambda *t: checkpoint(run, *t, use_reentrant=False), inputs)
+
+
+State = collections.namedtuple("State", "position velocity count")
+
+
+def leapfrog(state, k):
+    velocity = state.velocity.sub_(0.1 * (k * state.position).sin())
+    return State(state.position + 0.1 * velocity, velocity, state.count + 1)
+
+
+def leapfrog_back(state, k):
+    position = state.position.sub_(0.1 * state.velocity)
+    return State(position, state.velocity + 0.1 * (k * position).sin(), state.count - 1)
+
+
+@pytest.mark.parametrize("use_inverse", [False, True])
+def test_tuple_state(device, use_inverse):
+    x, k = leaf(3, device=device), leaf(3, device=device)
+    start = State(x, torch.zeros_like(x), torch.tensor(0))
+    inverse = functools.partial(leapfrog_back, k=k) if use_inverse else None
+    result = iterate(lambda s: leapfrog(s, k), start, 40, inverse=inverse)
+    expected = loop(lambda s: leapfrog(s._replace(velocity=s.velocity.clone()), k), start, 40)
+    assert result.count == 40
+    assert_same_gradients(result.position, expected.position, [x, k])
+
+
+@pytest.mark.parametrize("use_inverse", [False, True])
+def test_random_numbers_are_replayed(device, use_inverse):
+    def factor(x):
+        return torch.rand_like(x) + 0.5 + torch.rand(())
+
+    x, results = leaf(50, device=device), []
+    inverse = (lambda x: x / factor(x)) if use_inverse else None
+    for run in (functools.partial(iterate, inverse=inverse), loop):
+        torch.manual_seed(1)
+        y = run(lambda x: x * factor(x), x, 12)
+        results.append((y, torch.autograd.grad(y.sum(), x), torch.rand_like(x)))
+    assert_close(*results)
+
+
+def test_autocast_is_replayed(device):
+    layer, x, grads = torch.nn.Linear(8, 8).to(device), torch.randn(4, 8, device=device), []
+    for run in (iterate, loop):
+        torch.manual_seed(1)
+        with torch.autocast(device, torch.bfloat16):
+            y = run(lambda x: F.dropout(layer(x), 0.1).softmax(1), x, 6)
+        grads.append(torch.autograd.grad(y[:, 0].sum(), layer.weight))
+    assert_close(*grads, rtol=0, atol=0)
+
+
+@functools.cache
+def fewest_advances(steps, checkpoints):
+    if steps == 1 or checkpoints == 1:
+        return steps * (steps - 1) // 2
+    return min(
+        m + fewest_advances(m, checkpoints) + fewest_advances(steps - m, checkpoints - 1)
+        for m in range(1, steps)
+    )
+
+
+@pytest.mark.parametrize("checkpoints", [1, 2, 3, 8])
+@pytest.mark.parametrize("n", [1, 2, 3, 10, 11, 37, 100])
+def test_schedule_is_optimal(n, checkpoints):
+    calls = []
+    x = torch.ones(1, requires_grad=True)
+    iterate(lambda x: (calls.append(1), x.sin())[1], x, n, checkpoints=checkpoints).backward()
+    # Each step is recorded once, and forward also takes the last step, for the result.
+    assert len(calls) <= fewest_advances(n, checkpoints) + n + 1
+    assert (n, checkpoints) != (100, 8) or len(calls) <= 350
+
+
+def test_memory():
+    x = torch.rand(2**16, device="mydev", requires_grad=True)
+
+    def states(n, **options):
+        return peak_bytes(lambda: iterate(torch.asinh, x, n, **options).sum().backward()) / x.nbytes
+
+    assert states(100, checkpoints=8) <= 16
+    assert states(1024) - states(32) <= 6
+    assert states(400, inverse=torch.sinh) <= states(10, inverse=torch.sinh) + 0.1
+
+
+def test_wrong_inverse_is_reported(device):
+    y = iterate(torch.asinh, leaf(3, device=device), 5, inverse=lambda x: x.sinh() * 1.01)
+    with pytest.raises(RuntimeError, match="inverse did not get back to x"):
+        y.sum().backward()
+
+
+def test_what_would_give_a_wrong_gradient_raises():
+    x, w = torch.rand(3), torch.rand(3, requires_grad=True)
+    y = iterate(lambda x: x * w, x, 3)
+    x.add_(1)
+    with pytest.raises(RuntimeError, match="x was modified"):
+        y.sum().backward()
+
+    y = iterate(lambda x: x * w, x, 3)
+    w.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        y.sum().backward()
+
+    y = iterate(lambda x: (x * w).exp().add_(1), x, 3)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        y.sum().backward()
+
+    steps = iter([torch.sin, torch.neg])
+    with pytest.raises(RuntimeError, match="when it ran again"):
+        iterate(lambda x: next(steps)(x), w, 1).sum().backward()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_autograd(mode):
+    with mode():
+        x = torch.ones(1)
+        assert (iterate(lambda x: x.add_(1), x, 3).item(), x.item()) == (4, 1)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"step": 1}, "step must be a function"),
+        ({"step": lambda x: None}, "step must return 1 tensor"),
+        ({"x": [torch.ones(1)]}, "x must be a tensor or a tuple"),
+        ({"n": -1}, "n must be"),
+        ({"n": 1.5}, "n must be"),
+        ({"checkpoints": 0}, "checkpoints must be"),
+        ({"checkpoints": 2, "inverse": torch.neg}, "not both"),
+        ({"saved": "both"}, "saved must be"),
+    ],
+)
+def test_bad_arguments_are_named(change, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        iterate(**{"step": torch.neg, "x": torch.ones(1), "n": 2} | change)

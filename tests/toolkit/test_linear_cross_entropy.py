@@ -1,0 +1,133 @@
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from support.memory import peak_bytes
+from torch_mydev.ops import _linear_cross_entropy, linear_cross_entropy
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(_linear_cross_entropy, "_CHUNK_ELEMENTS", 24)
+    monkeypatch.setattr(_linear_cross_entropy, "_BLOCKS_A_CHUNK", 2)
+
+
+def with_gradients(function, device, **arguments):
+    moved = {
+        name: value.detach().to(device).requires_grad_(value.requires_grad)
+        if torch.is_tensor(value)
+        else value
+        for name, value in arguments.items()
+    }
+    loss = function(**moved)
+    grad = (torch.arange(loss.numel()) % 3 + 2).view(loss.shape).to(loss)
+    return loss, *torch.autograd.grad(
+        loss, [t for t in moved.values() if getattr(t, "requires_grad", 0)], grad
+    )
+
+
+def leaf(*shape, dtype=torch.float64):
+    return torch.rand(shape, dtype=dtype, requires_grad=True)
+
+
+def test_takes_torchs_arguments():
+    def parameters(function):
+        return [
+            (p.name, p.kind, p.default) for p in inspect.signature(function).parameters.values()
+        ]
+
+    assert parameters(linear_cross_entropy) == parameters(F.linear_cross_entropy)
+
+
+@pytest.mark.usefixtures("small_chunks")
+@pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
+@pytest.mark.parametrize(
+    ("batch", "outputs"), [((11,), (5,)), ((), (5,)), ((7,), (5, 2)), ((0,), (5,))], ids=str
+)
+@pytest.mark.parametrize("extras", [False, True])
+@pytest.mark.parametrize("probabilities", [False, True])
+def test_matches_torch(device, reduction, batch, outputs, extras, probabilities):
+    arguments = {
+        "input": leaf(*batch, 3),
+        "linear_weight": leaf(*outputs, 3),
+        "reduction": reduction,
+    }
+    arguments["target"] = (
+        leaf(*batch, *outputs) if probabilities else torch.randint(5, batch + outputs[1:])
+    )
+    if extras:
+        arguments |= {"linear_bias": leaf(*outputs), "label_smoothing": 0.1}
+        arguments |= (
+            {"weight": leaf(5)}
+            if probabilities
+            else {"weight": leaf(5).detach(), "ignore_index": 1}
+        )
+    actual = with_gradients(linear_cross_entropy, device, **arguments)
+    expected = with_gradients(F.linear_cross_entropy, "cpu", **arguments)
+    assert_close(actual, expected, check_device=False, equal_nan=True)
+
+
+@pytest.mark.usefixtures("small_chunks")
+def test_gradcheck_and_checkpoint(device):
+    target = torch.arange(9, device=device) % 5
+    inputs = [leaf(n, 3).detach().to(device).requires_grad_() for n in (9, 5)]
+    assert torch.autograd.gradcheck(lambda x, w: linear_cross_entropy(x, w, target), inputs)
+    assert torch.autograd.gradcheck(
+        lambda x, w: checkpoint(linear_cross_entropy, x, w, target, use_reentrant=False), inputs
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_autocast_with_a_scaled_loss(device, dtype):
+    arguments = {
+        "input": leaf(4000, 8, dtype=torch.float32),
+        "linear_weight": leaf(300, 8, dtype=torch.float32),
+    }
+    arguments["target"] = torch.randint(300, (4000,))
+
+    def scaled(function):
+        return torch.autocast(device, dtype)(lambda **k: function(**k) * 1024)
+
+    actual = with_gradients(scaled(linear_cross_entropy), device, **arguments)
+    expected = with_gradients(lambda **k: F.linear_cross_entropy(**k) * 1024, device, **arguments)
+    assert actual[0].dtype == torch.float32
+    for ours, exact in zip(actual, expected, strict=True):
+        assert (ours - exact).norm() < 4 * torch.finfo(dtype).eps * exact.norm()
+
+
+def test_all_ignored_is_nan_with_zero_gradient(device):
+    arguments = {"input": leaf(3, 2), "linear_weight": leaf(4, 2), "target": torch.full((3,), -100)}
+    loss, *grads = with_gradients(linear_cross_entropy, device, **arguments)
+    assert loss.isnan()
+    assert not any(grad.any() for grad in grads)
+
+
+def test_full_logits_are_never_held():
+    x, w = (torch.randn(n, 8, device="mydev", requires_grad=True) for n in (4096, 16000))
+    target = torch.arange(4096, device="mydev")
+    assert peak_bytes(lambda: linear_cross_entropy(x, w, target).backward()) < 4096 * 16000 * 4 / 4
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"input": torch.ones(2, 2, 3)}, "input must have 1 or 2"),
+        ({"linear_weight": torch.ones(5, 4)}, "linear_weight of shape"),
+        ({"linear_bias": torch.ones(4)}, "linear_bias must have shape"),
+        ({"target": torch.ones(3).long()}, "target must have shape"),
+        ({"target": torch.ones(2, 5), "ignore_index": 0}, "ignore_index"),
+        ({"reduction": "max"}, "reduction 'max'"),
+    ],
+)
+def test_bad_arguments_are_named(change, message):
+    arguments = {
+        "input": torch.ones(2, 3),
+        "linear_weight": torch.ones(5, 3),
+        "target": torch.arange(2),
+    }
+    with pytest.raises(ValueError, match=message):
+        linear_cross_entropy(**arguments | change)

@@ -1,0 +1,108 @@
+"""The two ways in which `iterate` gets earlier states back."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_mydev.autograd._binomial import next_checkpoint
+from torch_mydev.autograd._loop import Loop, Tensors, copy_of
+
+
+class Checkpoints:
+    """Gives earlier states by stepping on from stored ones. `x` is the first, and costs nothing."""
+
+    def __init__(self, loop: Loop, n: int, capacity: int) -> None:
+        self.loop, self.n, self.capacity = loop, n, capacity
+        self.stored: list[tuple[int, Tensors | None, Tensors]] = [(0, None, loop.rng_state())]
+
+    def _due(self, end: int) -> int | None:
+        """Where the next checkpoint goes, for reversing the steps before `end`."""
+        last, free = self.stored[-1][0], self.capacity - len(self.stored)
+        return last + next_checkpoint(end - last, free + 1) if free > 0 and end - last > 1 else None
+
+    def passing(self, index: int, state: Tensors, end: int | None = None) -> None:
+        # The last step is reversed first, so its state is the working one, and no checkpoint.
+        if index == self._due(self.n if end is None else end) or (
+            end is None and 0 < index == self.n - 1
+        ):
+            self.stored.append((index, copy_of(state), self.loop.rng_state()))
+
+    def state_before(self, index: int) -> Tensors:
+        while self.stored[-1][0] > index:
+            self.stored.pop()
+        position, stored, rng_state = self.stored[-1]
+        state = copy_of(stored or self.loop.first_state())
+        self.loop.set_rng_state(rng_state)
+        if position == index and stored is not None:
+            self.stored.pop()
+        while position < index:
+            state = self.loop.call("step", self.loop.step, state)
+            position += 1
+            if position < index:
+                self.passing(position, state, index + 1)
+        return _own(state)
+
+
+def _own(state: Tensors) -> Tensors:
+    """Tensors that may be marked and overwritten: a step may return a view, or a parameter."""
+    is_own = all(t._base is None and not t.requires_grad for t in state) and len(
+        set(map(id, state))
+    ) == len(state)
+    return state if is_own else copy_of(state)
+
+
+class Inversion:
+    """Gives earlier states by undoing steps from the last."""
+
+    def __init__(self, loop: Loop, n: int, inverse: Callable[[Any], Any]) -> None:
+        self.loop, self.n, self.inverse = loop, n, inverse
+        self.rng_states: list[Tensors] = []
+        self.last: Tensors = []
+        self.current: tuple[int, Tensors] = -1, []
+
+    def passing(self, index: int, state: Tensors) -> None:
+        if index == self.n:
+            self.last = copy_of(state)
+            return
+        # Steps that draw nothing share one record.
+        now, before = self.loop.rng_state(), self.rng_states[-1:]
+        self.rng_states.append(
+            before[0] if before and all(map(torch.equal, now, before[0])) else now
+        )
+
+    def _undo_to(self, index: int) -> Tensors:
+        position, state = self.current if self.current[0] >= index else (self.n, copy_of(self.last))
+        self.current = -1, []
+        while position > index:
+            position -= 1
+            self.loop.set_rng_state(self.rng_states[position])
+            state = self.loop.call("inverse", self.inverse, state)
+        self.current = position, state
+        return state
+
+    def state_before(self, index: int) -> Tensors:
+        state = copy_of(self._undo_to(index))
+        # Backward asks for no state before the first step that saved something.
+        if index == next(i for i, (_, count) in enumerate(self.loop.steps) if count):
+            self._check(self._undo_to(0))
+        self.loop.set_rng_state(self.rng_states[index])
+        return state
+
+    def _check(self, state: Tensors) -> None:
+        for found, x, last in zip(state, self.loop.first_state(), self.last, strict=True):
+            if not (x.is_floating_point() or x.is_complex()):
+                error, allowed = float((found != x).sum()), 0.0
+            else:
+                # Against x, or if that is 0, as a velocity may be, against the last state.
+                size = float(x.norm()) or float(last.norm())
+                error, allowed = (
+                    float((found - x).norm()),
+                    torch.finfo(x.dtype).eps ** (1 / 3) * size,
+                )
+            if not error <= allowed:
+                raise RuntimeError(
+                    f"iterate: inverse did not get back to x: it is off by {error:.3g}, where "
+                    f"{allowed:.3g} is allowed, so the gradients are wrong. It must undo step, "
+                    "and do so stably; otherwise use checkpoints."
+                )
