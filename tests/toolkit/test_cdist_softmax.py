@@ -138,3 +138,10 @@ def test_bad_arguments_are_named(change, message):
         cdist_softmax_matmul(**dict.fromkeys("abv", torch.ones(3, 2)) | change)
     with pytest.raises(ValueError, match="k must be an integer from 0 to 3"):
         cdist_softmax_topk(torch.ones(3, 2), torch.ones(3, 2), 4)
+
+
+@pytest.mark.parametrize("far", [1e4, 1e5, 1e9, math.inf])
+def test_distant_points_do_not_spoil_close_ones(device, far):
+    a, b = torch.randn(8, 16, device=device) * 1e-3, torch.randn(16, 16, device=device) * 1e-3
+    b[8:] += far
+    assert_close(cdist_softmax(a, b, scale=-1e3), stock(a.double(), b.double(), 2, -1e3).float())

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from support import run_python
 from support.memory import peak_bytes
-from torch_mydev.autograd import iterate
+from torch_mydev.autograd import iterate, save_policy
 
 
 class Exp(torch.autograd.Function):
@@ -249,3 +250,82 @@ def test_without_autograd(mode):
 def test_bad_arguments_are_named(change, message):
     with pytest.raises((TypeError, ValueError), match=message):
         iterate(**{"step": torch.neg, "x": torch.ones(1), "n": 2} | change)
+
+
+def test_changing_a_captured_tensor_raises_or_warns():
+    x, c = leaf(2, device="cpu"), torch.tensor(0.5)
+    y = iterate(lambda x: (x + c).tanh(), x, 4)
+    c.fill_(3)
+    with pytest.raises(RuntimeError, match="a tensor that step uses was modified"):
+        y.sum().backward()
+    with pytest.warns(UserWarning, match="not part of its state"):
+        iterate(lambda x: x + c.add_(1), x, 2)
+
+
+@pytest.mark.filterwarnings("error")
+def test_own_generator_and_batch_norm(device):
+    x, generator, grads = leaf(4, 2, device=device), torch.Generator(device), []
+    norm = torch.nn.BatchNorm1d(2).to(device, torch.float64)
+    for run in (iterate, loop):
+        generator.manual_seed(3)
+        y = run(lambda x: norm(x * torch.rand(4, 2, device=device, generator=generator)), x, 9)
+        grads.append((torch.autograd.grad(y[0, 0], x), generator.get_state()))
+    assert_close(*grads)
+
+
+def test_step_may_call_autograd(device):
+    def descend(x):
+        return x - 0.1 * torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0]
+
+    x = leaf(3, device=device)
+    assert_same_gradients(iterate(descend, x, 9, checkpoints=2), loop(descend, x, 9), x)
+
+
+def test_wrong_inverse_is_reported_when_backward_skips_the_first_step():
+    w, start = torch.tensor([1.1], requires_grad=True), (torch.ones(1), torch.ones(1))
+    y = iterate(lambda t: (t[1], t[0] * w), start, 4, inverse=lambda t: (t[0] * 7, t[1] * 7))
+    with pytest.raises(RuntimeError, match="inverse did not get back"):
+        y[1].backward()
+
+
+def test_old_value_is_given_or_refused_never_wrong():
+    def under_policy(x):
+        with save_policy({"gelu": None}):
+            return Square.apply(x)
+
+    x = leaf(2, device="cpu")
+    assert_same_gradients(iterate(under_policy, x, 2, saved="input"), x**4, x)
+    y = iterate(
+        lambda x: checkpoint(lambda t: Square.apply(t * 1), x, use_reentrant=False),
+        x,
+        2,
+        saved="input",
+    )
+    with pytest.raises(RuntimeError, match="other saved-tensor hooks"):
+        y.sum().backward()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(iterate(Square.apply, x, 2, saved="input").sum(), x, create_graph=True)
+
+
+def test_ddp_sees_each_gradient_once(tmp_path):
+    code = """
+        import torch
+        import torch.distributed as dist
+        from torch_mydev.autograd import iterate
+
+        class Model(torch.nn.Linear):
+            def forward(self, x):
+                return iterate(lambda x: torch.nn.Linear.forward(self, x).tanh(), x, 10)
+
+        dist.init_process_group("gloo", store=dist.FileStore("store", 1), rank=0, world_size=1)
+        model, x = torch.nn.parallel.DistributedDataParallel(Model(3, 3)), torch.randn(2, 3)
+        y = x
+        for _ in range(10):
+            y = torch.nn.Linear.forward(model.module, y).tanh()
+        (expected,) = torch.autograd.grad(y.sum(), model.module.weight)
+        for step in (1, 2):
+            model(x).sum().backward()
+            torch.testing.assert_close(model.module.weight.grad, step * expected)
+        dist.destroy_process_group()
+    """
+    run_python(code, cwd=tmp_path, MYDEV_ACTIVATE=0, GLOO_SOCKET_IFNAME="lo")

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from support import run_python, run_tests
 from support.memory import peak_bytes
 from torch_mydev.autograd import Cast, Hooks, Offload, Quantize, Sparsify, save_policy
+from torch_mydev.ops import linear_cross_entropy
 
 BFLOAT16 = Cast(torch.bfloat16)
 POLICIES = [BFLOAT16, Quantize(), Sparsify(1.0), Offload(), Hooks(torch.clone, lambda t: t), None]
@@ -265,3 +266,34 @@ def test_toolkit_works_without_the_device():
 def test_bad_arguments_are_named(make, message):
     with pytest.raises((TypeError, ValueError), match=message), make():
         pass
+
+
+@pytest.mark.parametrize("policy", [BFLOAT16, Quantize()])
+@pytest.mark.parametrize("reduce", [torch.max, torch.median, lambda x: x.view(4, -1).amax(1).sum()])
+def test_ops_that_compare_saved_values_are_spared(policy, reduce):
+    x = activation()
+    with save_policy(default=policy):
+        y = reduce(x)
+    assert torch.equal(*(torch.autograd.grad(result, x)[0] for result in (y, reduce(x))))
+
+
+def test_keys_reach_attentions_softmax_and_python_functions():
+    x = activation().view(1, 2, 32, 32)
+    with save_policy({"softmax": BFLOAT16, torch.norm: BFLOAT16}) as report:
+        torch.norm(F.scaled_dot_product_attention(x, x, x, dropout_p=0.1))
+    assert all(
+        report[key].bytes_after == report[key].bytes_before / 2 for key in ("softmax", "norm")
+    )
+
+
+def test_weights_under_autocast_and_finished_gradients_are_not_packed():
+    layer, x, target = nn.Linear(64, 64), activation().view(32, 64), torch.arange(32)
+
+    def gradients(policy):
+        with save_policy(default=policy):
+            loss = linear_cross_entropy(x, layer.weight, target)
+            with torch.autocast("cpu"):
+                loss = loss + layer(x).sum()
+        return torch.autograd.grad(loss, x)
+
+    assert_close(gradients(Quantize(2)), gradients(None), rtol=0, atol=0)

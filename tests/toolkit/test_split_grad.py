@@ -144,3 +144,11 @@ def test_bad_arguments_are_named(options, message):
     x, weight = torch.ones(1, 1, 3, 3), torch.ones(1, 1, 2, 2, requires_grad=True)
     with pytest.raises((TypeError, ValueError), match=message):
         split_grad_conv2d(x, weight, **options).sum().backward()
+
+
+def test_frozen_linear_layer_does_not_save_its_input():
+    layer, x = split_grad(nn.Linear(4, 4).requires_grad_(False)), torch.ones(4, requires_grad=True)
+    hidden = x * 1
+    hidden += layer(hidden)
+    hidden.sum().backward()
+    assert_close(x.grad, 1 + layer.weight.sum(0))

@@ -28,7 +28,7 @@ def iterate(
     Function that overwrites a tensor and saves it sees the new value in backward, or with
     `saved="input"` the old one.
     """
-    for name, function in (("step", step), ("inverse", inverse or step)):
+    for name, function in (("step", step), ("inverse", step if inverse is None else inverse)):
         if not callable(function):
             raise TypeError(f"iterate: {name} must be a function, not {type(function).__name__}")
     if not isinstance(n, numbers.Integral) or n < 0:

@@ -6,15 +6,15 @@ runs again, from a state that the past gives.
 """
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from torch_mydev._autocast import AutocastState
 from torch_mydev.autograd._function_inputs import FunctionInputs, is_alias
+from torch_mydev.autograd._outside import Outside
 
 Tensors = list[torch.Tensor]
 
@@ -44,8 +44,9 @@ class Loop:
         self.autocast = [AutocastState(kind) for kind in {"cpu", *(d.type for d in self.devices)}]
         # For each step: which of its inputs need a gradient, and how many tensors it saves.
         self.steps: list[tuple[list[bool], int]] = []
-        self.parameters: dict[torch.Tensor, int] = {}  # Those that were saved, with their versions.
-        self.replayed: tuple[int, list[tuple[torch.Tensor, int]]] = -1, []
+        self.outside = Outside([])
+        self.running: tuple[int, Tensors] = -1, []  # A step may call autograd itself.
+        self.replayed: tuple[int, list[_Saved]] = -1, []
 
     def as_given(self, state: Tensors) -> Any:
         if not issubclass(self.kind, tuple):
@@ -66,54 +67,62 @@ class Loop:
 
     def rng_state(self) -> Tensors:
         on_devices = (torch.get_device_module(d).get_rng_state(d) for d in self.devices)
-        return [torch.get_rng_state(), *on_devices]
+        own = (generator.get_state() for generator in self.outside.generators)
+        return [torch.get_rng_state(), *on_devices, *own]
 
     def set_rng_state(self, states: Tensors) -> None:
-        torch.set_rng_state(states[0])
-        for device, state in zip(self.devices, states[1:], strict=True):
-            torch.get_device_module(device).set_rng_state(state, device)
+        remaining = iter(states)
+        torch.set_rng_state(next(remaining))
+        for device in self.devices:
+            torch.get_device_module(device).set_rng_state(next(remaining), device)
+        # Generators that no step had used by then are as they were found.
+        for generator, first in self.outside.generators.items():
+            generator.set_state(next(remaining, first))
 
     def run(self, state: Tensors, n: int, past: Past) -> Tensors:
-        def unpack(place: tuple[int, int]) -> torch.Tensor:
-            return self._saved_tensor(past, *place)
+        def pack(tensor: torch.Tensor) -> tuple[int, int]:
+            index, saved = self.running
+            saved.append(tensor.detach())
+            return index, len(saved) - 1
 
+        def unpack(place: tuple[int, int]) -> torch.Tensor:
+            index, slot = place
+            if index == self.running[0]:
+                return self.running[1][slot]
+            return self._saved_tensor(past, index, slot)
+
+        self.outside = Outside(state)
         for index in range(n):
             past.passing(index, state)
-            flags, count = [tensor.requires_grad for tensor in state], 0
-
-            def pack(tensor: torch.Tensor, index: int = index) -> tuple[int, int]:
-                nonlocal count
-                base = tensor if tensor._base is None else tensor._base
-                if base.is_leaf and base.requires_grad:
-                    self.parameters.setdefault(base, base._version)
-                count += 1
-                return index, count - 1
-
-            with saved_tensors_hooks(pack, unpack):
+            flags = [tensor.requires_grad for tensor in state]
+            self.running = index, []
+            with saved_tensors_hooks(pack, unpack), self.outside:
                 state = self.call("step", self.step, state)
-            self.steps.append((flags, count))
+            self.steps.append((flags, len(self.running[1])))
+            self.running = -1, []
         past.passing(n, state)
+        self.outside.finish()
         return state
 
     def _saved_tensor(self, past: Past, index: int, slot: int) -> torch.Tensor:
         if self.replayed[0] != index:
-            if any(tensor._version != version for tensor, version in self.parameters.items()):
-                raise RuntimeError(
-                    "iterate: a parameter was modified by an inplace operation before backward"
-                )
+            self.outside.check()
             self.replayed = -1, []
-            with self._as_in_forward():
+            with self.as_in_forward():
                 self.replayed = index, self._replay(index, past.state_before(index))
-        tensor, version = self.replayed[1][slot]
+        tensor, version, is_old_value = self.replayed[1][slot]
         if tensor._version != version:
             raise RuntimeError(
                 "iterate: a tensor that step saved for backward was then modified by an inplace "
                 "operation. Only the state itself may be overwritten after it is saved."
             )
+        if is_old_value and torch.is_grad_enabled():
+            # Autograd would take the old value for the Function's output.
+            raise RuntimeError("iterate: saved='input' has no second derivative (create_graph)")
         return tensor
 
     @contextlib.contextmanager
-    def _as_in_forward(self) -> Iterator[None]:
+    def as_in_forward(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             stack.callback(self.set_rng_state, self.rng_state())
             stack.enter_context(torch.no_grad())
@@ -121,19 +130,30 @@ class Loop:
                 stack.enter_context(autocast.restored())
             yield
 
-    def _replay(self, index: int, state: Tensors) -> list[tuple[torch.Tensor, int]]:
-        """What the step saves, each with its version. It may overwrite `state`."""
-        flags, count = self.steps[index]
-        function_inputs = FunctionInputs() if self.saved == "input" else None
-        recorder = _Recorder(state, function_inputs)
-        with torch.enable_grad():
-            inputs = [
-                _Input.apply(t, _ANCHOR) if flag else t
-                for t, flag in zip(state, flags, strict=True)
-            ]
-            hooks = saved_tensors_hooks(recorder.pack, lambda slot: recorder.saved[slot][0])
-            with hooks, function_inputs or contextlib.nullcontext():
-                self.call("step", self.step, inputs)
+    def _run_again(self, index: int, state: Tensors, *contexts: Any) -> Tensors:
+        """Runs a step as forward did, with autograd on. It may overwrite `state`."""
+        with torch.enable_grad(), contextlib.ExitStack() as stack:
+            flagged = zip(state, self.steps[index][0], strict=True)
+            inputs = [_Input.apply(t, _ANCHOR) if flag else t for t, flag in flagged]
+            for context in contexts:
+                stack.enter_context(context)
+            return self.call("step", self.step, inputs)
+
+    def advance(self, index: int, state: Tensors) -> Tensors:
+        """The state after a step, to overwrite, though a step may return a view or a parameter."""
+        result = self._run_again(
+            index, state, saved_tensors_hooks(torch.Tensor.detach, lambda t: t)
+        )
+        is_own = len(set(map(id, result))) == len(result) and not any(
+            t._base is not None or (t.is_leaf and t.requires_grad) for t in result
+        )
+        return [tensor.detach() for tensor in result] if is_own else copy_of(result)
+
+    def _replay(self, index: int, state: Tensors) -> list["_Saved"]:
+        recorder = _Recorder(state, watches_functions=self.saved == "input")
+        hooks = saved_tensors_hooks(recorder.pack, lambda slot: recorder.saved[slot].tensor)
+        self._run_again(index, state, hooks, recorder.function_inputs or contextlib.nullcontext())
+        count = self.steps[index][1]
         if len(recorder.saved) != count:
             raise RuntimeError(
                 f"iterate: step {index} saved {count} tensors, but {len(recorder.saved)} when it "
@@ -160,19 +180,24 @@ class _Input(torch.autograd.Function):
         return None, None
 
 
+class _Saved(NamedTuple):
+    tensor: torch.Tensor
+    version: int
+    is_old_value: bool
+
+
 class _Recorder:
     """Keeps what one step saves, safe from the step's later writes to the state."""
 
-    def __init__(self, state: Tensors, function_inputs: FunctionInputs | None) -> None:
-        self.state, self.function_inputs = state, function_inputs
-        self.saved: list[tuple[torch.Tensor, int]] = []
+    def __init__(self, state: Tensors, watches_functions: bool) -> None:
+        self.state = state
+        self.function_inputs = FunctionInputs(_Recorder.pack) if watches_functions else None
+        self.saved: list[_Saved] = []
 
     def pack(self, tensor: torch.Tensor) -> int:
-        inputs = self.function_inputs
-        kept = None if inputs is None else inputs.before_overwrite(tensor, sys._getframe(1))
-        if kept is None:
-            kept = tensor.detach()
-            if any(is_alias(tensor, member) for member in self.state):
-                kept = kept.clone()
-        self.saved.append((kept, kept._version))
+        old = self.function_inputs.before_overwrite(tensor) if self.function_inputs else None
+        kept = tensor.detach() if old is None else old
+        if old is None and any(is_alias(tensor, member) for member in self.state):
+            kept = kept.clone()
+        self.saved.append(_Saved(kept, kept._version, old is not None))
         return len(self.saved) - 1

@@ -19,6 +19,7 @@ _BACKLOG, _PREFETCH = 1 / 3, 1 / 8
 class Offload(Policy):
     """Keeps tensors in pinned host memory, and fetches them ahead of backward. CPU tensors stay."""
 
+    _is_lossy = False
     _lanes: threading.local = field(default_factory=threading.local, init=False, repr=False)
 
     def _pack(self, tensor: torch.Tensor) -> Packed | None:

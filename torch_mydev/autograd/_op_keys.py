@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 import torch
 
 Value = TypeVar("Value")
+_SAME_OP = {"aten::_safe_softmax": "aten::softmax", "aten::_softmax": "aten::softmax"}
 _APPLY = torch.autograd.Function.apply.__code__
 
 
@@ -66,11 +67,19 @@ class OpKeys(Generic[Value]):
             if target in self.by_target:
                 raise ValueError(f"save_policy: two keys mean {label}")
             self.by_target[target] = label, value
+            # A Python function may call other ops than the one of its name, as torch.norm does.
+            # Those that a wrapper made all share one code object.
+            if (
+                inspect.isfunction(key)
+                and "<locals>" not in key.__qualname__
+                and not hasattr(key, "__wrapped__")
+            ):
+                self.by_target.setdefault(key.__code__, (label, value))
 
     def find(self, target: object) -> tuple[str, Value] | None:
         found = self.by_target.get(target)
         if found is None and isinstance(target, str):  # A key covers its op's in-place form.
-            return self.by_target.get(target.removesuffix("_"))
+            return self.by_target.get(_SAME_OP.get(target) or target.removesuffix("_"))
         return found
 
 

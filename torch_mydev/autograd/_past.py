@@ -37,19 +37,11 @@ class Checkpoints:
         if position == index and stored is not None:
             self.stored.pop()
         while position < index:
-            state = self.loop.call("step", self.loop.step, state)
+            state = self.loop.advance(position, state)
             position += 1
             if position < index:
                 self.passing(position, state, index + 1)
-        return _own(state)
-
-
-def _own(state: Tensors) -> Tensors:
-    """Tensors that may be marked and overwritten: a step may return a view, or a parameter."""
-    is_own = all(t._base is None and not t.requires_grad for t in state) and len(
-        set(map(id, state))
-    ) == len(state)
-    return state if is_own else copy_of(state)
+        return state
 
 
 class Inversion:
@@ -59,6 +51,7 @@ class Inversion:
         self.loop, self.n, self.inverse = loop, n, inverse
         self.rng_states: list[Tensors] = []
         self.last: Tensors = []
+        self.checked_task = -1
         self.current: tuple[int, Tensors] = -1, []
 
     def passing(self, index: int, state: Tensors) -> None:
@@ -68,7 +61,9 @@ class Inversion:
         # Steps that draw nothing share one record.
         now, before = self.loop.rng_state(), self.rng_states[-1:]
         self.rng_states.append(
-            before[0] if before and all(map(torch.equal, now, before[0])) else now
+            before[0]
+            if before and len(now) == len(before[0]) and all(map(torch.equal, now, before[0]))
+            else now
         )
 
     def _undo_to(self, index: int) -> Tensors:
@@ -83,11 +78,17 @@ class Inversion:
 
     def state_before(self, index: int) -> Tensors:
         state = copy_of(self._undo_to(index))
-        # Backward asks for no state before the first step that saved something.
-        if index == next(i for i, (_, count) in enumerate(self.loop.steps) if count):
-            self._check(self._undo_to(0))
+        # Backward may not ask for the earliest states, so the check waits for its end.
+        task = torch._C._current_graph_task_id()
+        if task not in (-1, self.checked_task):
+            self.checked_task = task
+            torch.autograd.Variable._execution_engine.queue_callback(self._undo_all_and_check)
         self.loop.set_rng_state(self.rng_states[index])
         return state
+
+    def _undo_all_and_check(self) -> None:
+        with self.loop.as_in_forward():
+            self._check(self._undo_to(0))
 
     def _check(self, state: Tensors) -> None:
         for found, x, last in zip(state, self.loop.first_state(), self.last, strict=True):

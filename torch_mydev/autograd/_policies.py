@@ -18,6 +18,7 @@ class Packed:
 class Policy:
     # The built-in ones leave parameters alone, and pack a tensor that is saved twice once.
     _is_built_in = True
+    _is_lossy = True
 
     def _pack(self, tensor: torch.Tensor) -> Packed | None:
         """None keeps the tensor as it is. The result must not refer to the tensor."""

@@ -17,6 +17,12 @@ from torch_mydev.autograd._policies import Packed, Policy
 
 Unpack = Callable[[], torch.Tensor]
 
+# Their backward looks for the inputs that equal the result, and finds none among rounded ones.
+_COMPARES = frozenset(
+    f"aten::{name}"
+    for name in "max min amax amin aminmax median nanmedian scatter_reduce index_reduce".split()
+)
+
 
 @dataclass
 class Row:
@@ -85,11 +91,14 @@ class _Context:
         owner = getattr(hooks[0], "__self__", None) if hooks else None
         self.outer: _Context | None = owner if isinstance(owner, _Context) else None
         self.foreign: Any = self.outer.foreign if self.outer else hooks
-        self.chain: list[_Context] = [self, *(self.outer.chain if self.outer else [])]
         self.shared: weakref.WeakValueDictionary[object, _Shared] = (
             self.outer.shared if self.outer else weakref.WeakValueDictionary()
         )
         self.with_python = any(not isinstance(t, str) for c in self.chain for t in c.keys.by_target)
+
+    @property
+    def chain(self) -> list["_Context"]:
+        return [self, *(self.outer.chain if self.outer else [])]
 
     def _choose(self) -> tuple[str, Policy | None]:
         ops = self.op_stack()
@@ -107,6 +116,8 @@ class _Context:
             assert packed is not None
             self._count(label, tensor, packed.nbytes)
             return _checked(packed.unpack, tensor)
+        if policy is not None and policy._is_lossy and not _COMPARES.isdisjoint(self.op_stack()):
+            policy = None
         if _is_parameter(tensor) or not _is_plain(tensor):
             return self._kept(tensor)
 
@@ -153,7 +164,11 @@ class _Shared:
 
 
 def _is_parameter(tensor: torch.Tensor) -> bool:
-    return isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter)
+    """Also true of a view of one, and of the copy that autocast makes of one."""
+    base = tensor if tensor._base is None else tensor._base
+    if base.grad_fn is not None and base.grad_fn.name() == "ToCopyBackward0":
+        base = getattr(base.grad_fn.next_functions[0][0], "variable", base)
+    return isinstance(base, torch.nn.Parameter)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

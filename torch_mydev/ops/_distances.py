@@ -64,7 +64,7 @@ class _Products:
 
     def cancels(self, tile: Tile, squares: torch.Tensor, share: float) -> bool:
         """Whether some squared distance is under this share of the terms that it came from."""
-        return bool((squares.amin(2) <= share * self.a[tile][..., -1]).any())
+        return not (squares.amin(2) > share * self.a[tile][..., -1]).all()  # NaN counts too.
 
     @functools.cached_property
     def _sums(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -124,9 +124,20 @@ class Distances:
         if not self._fast.cancels(tile, squares, 2**-12 if is_double else 2**-5):
             return squares.sqrt_(), self._fast
         del squares
-        if is_double:
-            return self._exact.distances(tile), self._exact
-        return self._wide.squares(tile).float().clamp_min_(0).sqrt_(), self._wide
+        if not is_double and (wide := self._in_float64(tile)) is not None:
+            return wide, self._wide
+        return self._exact.distances(tile), self._exact
+
+    def _in_float64(self, tile: Tile) -> torch.Tensor | None:
+        """None if that cancels too, for any points but those that coincide."""
+        squares = self._wide.squares(tile)
+        doubtful = (squares > 2**-28 * self._wide.a[tile][..., -1:]).logical_not_()
+        if int(doubtful.sum()) * self.a.shape[2] > _TILE_ELEMENTS:
+            return None
+        batch, row, column = doubtful.nonzero(as_tuple=True)
+        if not torch.equal(self.a[tile][batch, row], self.b[tile[0]][batch, column]):
+            return None
+        return squares.float().masked_fill_(doubtful, 0).sqrt_()
 
     def add_gradient(
         self, tile: Tile, method: Method, distances: torch.Tensor, grad: torch.Tensor

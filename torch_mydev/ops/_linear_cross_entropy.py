@@ -1,5 +1,6 @@
 """A linear layer and its cross-entropy, a few rows at a time."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -40,16 +41,26 @@ def linear_cross_entropy(
         reduction, -100 if ignore_index is None else ignore_index, label_smoothing, autocast
     )
     batched = input.dim() == 2
-    loss: torch.Tensor = _Chunked.apply(
-        call,
-        torch.is_grad_enabled(),
-        autocast.lowered(input if batched else input[None]),
-        autocast.lowered(linear_weight),
-        None if linear_bias is None else autocast.lowered(linear_bias),
-        target if batched else target[None],
-        weight,
-    )
+    input = autocast.lowered(input if batched else input[None])
+    # A scalar loss's gradients are known in forward, up to a factor, which saves computing the
+    # logits again. Not in float16, where they would underflow without a GradScaler's factor.
+    early = torch.is_grad_enabled() and reduction != "none" and input.dtype != torch.float16
+    # What is then saved is gradients, which the caller's hooks must not take for activations.
+    with _own_hooks() if early else contextlib.nullcontext():
+        loss: torch.Tensor = _Chunked.apply(
+            call,
+            early,
+            input,
+            autocast.lowered(linear_weight),
+            None if linear_bias is None else autocast.lowered(linear_bias),
+            target if batched else target[None],
+            weight,
+        )
     return loss if batched or reduction != "none" else loss[0]
+
+
+def _own_hooks() -> torch.autograd.graph.saved_tensors_hooks:
+    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
 def _check(
@@ -60,6 +71,10 @@ def _check(
     reduction: str,
     ignore_index: int | None,
 ) -> None:
+    for name, tensor in (("input", input), ("linear_weight", linear_weight), ("target", target)):
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"linear_cross_entropy: {name} must be a tensor")
+
     def require(condition: bool, message: str) -> None:
         if not condition:
             raise ValueError(f"linear_cross_entropy: {message}")
@@ -163,8 +178,7 @@ class _Call:
             for t, w in zip(tensors, wanted, strict=True)
         ]
         # This short-lived graph is no business of the caller's hooks, such as checkpoint's.
-        own_hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: t)
-        with torch.enable_grad(), own_hooks, self.autocast.restored():
+        with torch.enable_grad(), _own_hooks(), self.autocast.restored():
             loss = F.cross_entropy(
                 leaves[0],
                 leaves[1],
@@ -202,11 +216,8 @@ def _add_linear_grads(
 
 class _Chunked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, has_backward: bool, *tensors: Any) -> torch.Tensor:
-        # A scalar loss's gradients are known now, up to a factor, which saves computing the logits
-        # again. Not in float16, where they would underflow without a GradScaler's factor.
-        ctx.call = call
-        ctx.early = has_backward and call.reduction != "none" and tensors[0].dtype != torch.float16
+    def forward(ctx: Any, call: _Call, early: bool, *tensors: Any) -> torch.Tensor:
+        ctx.call, ctx.early = call, early
         wanted = [ctx.early and needed for needed in ctx.needs_input_grad[2:]]
         with no_autocast(tensors[0]):
             loss, grads = call.sweep(tensors, wanted, None)

@@ -27,6 +27,9 @@ def split_grad_conv2d(
     weight_grad_fn: GradFn = None,
 ) -> torch.Tensor:
     """`conv2d`; dx comes from `input_grad_fn(dy)`, and dw and db from `weight_grad_fn(dy)`."""
+    for name, tensor in (("input", input), ("weight", weight)):
+        if not isinstance(tensor, torch.Tensor):
+            raise TypeError(f"split_grad_conv2d: {name} must be a tensor")
     if weight.dim() != 4:
         raise ValueError(
             f"split_grad_conv2d: weight must have 4 dimensions, but has {weight.dim()}"
@@ -54,6 +57,8 @@ def convolve(
     output_padding: Sizes | None = None,
 ) -> torch.Tensor:
     """A convolution of any rank; a transposed one if `output_padding` is given."""
+    if input.is_complex():
+        raise NotImplementedError("convolutions with split gradients take no complex input")
     rank = weight.dim() - 2
 
     def each(name: str, sizes: Sizes) -> list[int]:
@@ -171,7 +176,11 @@ class _SplitGrad(torch.autograd.Function):
         bias: MaybeTensor,
     ) -> torch.Tensor:
         ctx.layer, ctx.functions = layer, functions
-        ctx.save_for_backward(input, weight)
+        # A linear layer needs each only for the other's gradient.
+        for_input, for_weight = (
+            ctx.needs_input_grad[2:4] if isinstance(layer, _Linear) else (True, True)
+        )
+        ctx.save_for_backward(input if for_weight else None, weight if for_input else None)
         return layer.forward(input, weight, bias)
 
     @staticmethod
