@@ -119,6 +119,8 @@ void BlockCache::release_unused() {
   lock.lock();
   recycle_finished(/*wait=*/true);
   release_segments(kAnySize);
+  // A peak from before this call is no reason to let the cache grow that large again.
+  most_ever_active_ = ledger_.active_bytes();
 }
 
 double BlockCache::fraction() {

@@ -12,7 +12,7 @@ from torch_mydev.autograd._policies import Packed, Policy
 # Below this, a copy's fixed cost outweighs the memory.
 _SMALLEST = 4096
 # As shares of what has been offloaded: how much may wait to leave, and how much is fetched ahead.
-_BACKLOG, _PREFETCH = 1 / 3, 1 / 8
+_BACKLOG, _PREFETCH = 1 / 4, 1 / 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,22 +35,31 @@ class _Parcel:
     """One tensor. `on_device` is the original until its copy is done, and later the fetched one."""
 
     def __init__(self, lane: "_Lane", tensor: torch.Tensor) -> None:
+        self.on_device: torch.Tensor | None = None
         self.lane, self.nbytes = lane, tensor.nbytes
         self.earlier = lane.newest
         # Dense, so that it crosses the link as it is.
         self.host = torch.empty_like(tensor, device="cpu", pin_memory=True)
         if self.host.stride() != tensor.stride():
             tensor = torch.empty_like(tensor).copy_(tensor)
-        self.on_device: torch.Tensor | None = tensor
         self.arrived: torch.Event | None = None
+        self.on_device = tensor
         self.was_used = False
 
         lane.outbound.wait_stream(torch.accelerator.current_stream(lane.device))
         with lane.outbound:
             self.host.copy_(tensor, non_blocking=True)
         self.sent = lane.outbound.record_event()
-        # Backward may drop the parcel while the copy still reads.
-        tensor.record_stream(lane.outbound)
+
+    def __del__(self) -> None:
+        # Only where a copy may still be going: record_stream holds the memory until all that the
+        # stream has queued is done, which on a busy link is much later.
+        if self.on_device is None:
+            return
+        if self.arrived is None:
+            self.on_device.record_stream(self.lane.outbound)
+        elif not self.was_used:
+            self.on_device.record_stream(self.lane.inbound)
 
     def start_fetch(self) -> None:
         lane = self.lane
@@ -60,7 +69,6 @@ class _Parcel:
         with lane.inbound:
             self.on_device.copy_(self.host, non_blocking=True)
         self.arrived = lane.inbound.record_event()
-        self.on_device.record_stream(lane.inbound)
 
     def fetch(self) -> torch.Tensor:
         with self.lane.lock:
