@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-_APPLY = torch.autograd.Function.apply.__code__
+from torch_mydev._saving import FUNCTION_APPLY
 
 
 def is_alias(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -30,7 +30,7 @@ class FunctionInputs(TorchFunctionMode):
     ) -> Any:
         # A Function's forward runs with autograd off.
         frame: FrameType | None = None if torch.is_grad_enabled() else sys._getframe(1)
-        while frame is not None and frame is not self._call and frame.f_code is not _APPLY:
+        while frame is not None and frame is not self._call and frame.f_code is not FUNCTION_APPLY:
             frame = frame.f_back
         if frame is not None and frame is not self._call and not self._is_within_call(frame):
             self._end_call()

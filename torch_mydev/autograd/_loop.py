@@ -13,6 +13,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 from torch_mydev._autocast import AutocastState
+from torch_mydev._saving import plain_saving
 from torch_mydev.autograd._function_inputs import FunctionInputs, is_alias
 from torch_mydev.autograd._outside import Outside
 
@@ -141,9 +142,7 @@ class Loop:
 
     def advance(self, index: int, state: Tensors) -> Tensors:
         """The state after a step, to overwrite, though a step may return a view or a parameter."""
-        result = self._run_again(
-            index, state, saved_tensors_hooks(torch.Tensor.detach, lambda t: t)
-        )
+        result = self._run_again(index, state, plain_saving())
         is_own = len(set(map(id, result))) == len(result) and not any(
             t._base is not None or (t.is_leaf and t.requires_grad) for t in result
         )

@@ -9,9 +9,10 @@ from typing import Generic, TypeVar
 
 import torch
 
+from torch_mydev._saving import FUNCTION_APPLY
+
 Value = TypeVar("Value")
 _SAME_OP = {"aten::_safe_softmax": "aten::softmax", "aten::_softmax": "aten::softmax"}
-_APPLY = torch.autograd.Function.apply.__code__
 
 
 @functools.cache
@@ -88,5 +89,5 @@ def surroundings(ops: list[str], with_python: bool) -> Iterator[object]:
     yield from reversed(ops)
     frame = sys._getframe(1) if with_python else None
     while frame is not None:
-        yield frame.f_locals["cls"] if frame.f_code is _APPLY else frame.f_code
+        yield frame.f_locals["cls"] if frame.f_code is FUNCTION_APPLY else frame.f_code
         frame = frame.f_back

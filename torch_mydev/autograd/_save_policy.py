@@ -100,8 +100,7 @@ class _Context:
     def chain(self) -> list["_Context"]:
         return [self, *(self.outer.chain if self.outer else [])]
 
-    def _choose(self) -> tuple[str, Policy | None]:
-        ops = self.op_stack()
+    def _choose(self, ops: list[str]) -> tuple[str, Policy | None]:
         for target in surroundings(ops, self.with_python):
             for context in self.chain:
                 if found := context.keys.find(target):
@@ -110,13 +109,14 @@ class _Context:
         return ops[0].removeprefix("aten::") if ops else "(no op)", default
 
     def pack(self, tensor: torch.Tensor) -> Unpack:
-        label, policy = self._choose()
+        ops = self.op_stack()
+        label, policy = self._choose(ops)
         if policy is not None and not policy._is_built_in:
             packed = policy._pack(tensor.detach())
             assert packed is not None
             self._count(label, tensor, packed.nbytes)
             return _checked(packed.unpack, tensor)
-        if policy is not None and policy._is_lossy and not _COMPARES.isdisjoint(self.op_stack()):
+        if policy is not None and policy._is_lossy and not _COMPARES.isdisjoint(ops):
             policy = None
         if _is_parameter(tensor) or not _is_plain(tensor):
             return self._kept(tensor)

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch.autograd.function import once_differentiable
 
 from torch_mydev._autocast import AutocastState, no_autocast
+from torch_mydev._saving import plain_saving
 
 # Each chunk of logits reads the whole weight, so it is large. Its loss is taken in blocks, whose
 # gradients overwrite it, which keeps the two together under 64 MiB in float32.
@@ -46,7 +47,7 @@ def linear_cross_entropy(
     # logits again. Not in float16, where they would underflow without a GradScaler's factor.
     early = torch.is_grad_enabled() and reduction != "none" and input.dtype != torch.float16
     # What is then saved is gradients, which the caller's hooks must not take for activations.
-    with _own_hooks() if early else contextlib.nullcontext():
+    with plain_saving() if early else contextlib.nullcontext():
         loss: torch.Tensor = _Chunked.apply(
             call,
             early,
@@ -57,10 +58,6 @@ def linear_cross_entropy(
             weight,
         )
     return loss if batched or reduction != "none" else loss[0]
-
-
-def _own_hooks() -> torch.autograd.graph.saved_tensors_hooks:
-    return torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor)
 
 
 def _check(
@@ -178,7 +175,7 @@ class _Call:
             for t, w in zip(tensors, wanted, strict=True)
         ]
         # This short-lived graph is no business of the caller's hooks, such as checkpoint's.
-        with torch.enable_grad(), _own_hooks(), self.autocast.restored():
+        with torch.enable_grad(), plain_saving(), self.autocast.restored():
             loss = F.cross_entropy(
                 leaves[0],
                 leaves[1],
