@@ -7,9 +7,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 INSTALLED := $(VENV)/installed-torch-$(TORCH)
+CONFORMANCE = $(BIN)/python -m torch_mydev conformance --baseline tests/known_failures.json $(ARGS)
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
-.PHONY: demo test test-ops test-install test-soak test-tsan test-asan lint format bench bench-toolkit build clean
+.PHONY: demo test test-torch conformance conformance-quick test-install test-soak test-tsan test-asan
+.PHONY: lint format bench bench-toolkit build clean
 
 demo: build
 	$(BIN)/python -m torch_mydev demo
@@ -17,9 +19,15 @@ demo: build
 test: build $(INSTALLED)-test
 	$(BIN)/python -m pytest $(ARGS)
 
-# Every sample of torch's op database; `make test` takes the first few of each op.
-test-ops: build $(INSTALLED)-test
-	$(BIN)/python -m pytest -m slow tests/test_op_db.py $(ARGS)
+# The suite and quick conformance on another release, as in `make test-torch TORCH=2.14.1`.
+test-torch:
+	$(MAKE) VENV=$(VENV)-$(TORCH) test conformance-quick
+
+conformance-quick: build $(INSTALLED)-conformance
+	$(CONFORMANCE) --quick
+
+conformance: build $(INSTALLED)-conformance
+	$(CONFORMANCE) --json build/conformance.json --html build/conformance.html
 
 # Each way to install the package. It compiles from cold once.
 test-install: build $(INSTALLED)-test

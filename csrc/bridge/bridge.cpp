@@ -4,6 +4,7 @@
 
 #include "bridge/host_call.h"
 #include "bridge/replay.h"
+#include "bridge/sparse.h"
 #include "bridge/values.h"
 #include "runtime/generator.h"
 #include "runtime/host_wait.h"
@@ -12,9 +13,17 @@
 namespace mydev {
 namespace {
 
+// With the CPU's backend bit, these make SparseCPU, SparseCsrCPU and NestedTensorCPU.
+constexpr c10::DispatchKeySet kLayouts({c10::DispatchKey::Sparse, c10::DispatchKey::SparseCsr,
+                                        c10::DispatchKey::NestedTensor});
+
 void add_ranges(const c10::IValue& value, std::vector<Range>& ranges) {
   for_each_tensor(value, [&](const at::Tensor& tensor) {
-    if (tensor.has_storage()) ranges.push_back(range_of(tensor));
+    if (is_sparse(tensor)) {
+      for (const at::Tensor& member : members_of(tensor)) ranges.push_back(range_of(member));
+    } else if (tensor.has_storage()) {
+      ranges.push_back(range_of(tensor));
+    }
   });
 }
 
@@ -25,7 +34,7 @@ std::span<c10::IValue> top(torch::jit::Stack& stack, size_t count) {
 void call_cpu_kernel(const c10::OperatorHandle& op, const Signature& signature, c10::Stream stream,
                      torch::jit::Stack& stack) {
   HostCall call(stream);
-  c10::DispatchKeySet keys(c10::DispatchKey::CPU);
+  c10::DispatchKeySet layouts;
   const Signature::Argument* argument = signature.arguments.data();
   for (c10::IValue& value : top(stack, signature.arguments.size())) {
     if (argument->is_generator) {
@@ -36,14 +45,14 @@ void call_cpu_kernel(const c10::OperatorHandle& op, const Signature& signature, 
     } else {
       convert_tensors(value, [&](at::Tensor tensor) {
         if (!tensor.is_privateuseone()) return tensor;
-        if (tensor.is_nested()) keys = keys.add(c10::DispatchKey::NestedTensorCPU);
+        layouts = layouts | (tensor.key_set() & kLayouts);
         return call.lend(c10::MaybeOwned<at::Tensor>::owned(std::move(tensor)), argument->writes);
       });
     }
     ++argument;
   }
 
-  op.redispatchBoxed(keys, &stack);
+  op.redispatchBoxed(layouts | c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
 
   call.write_back();
   for (c10::IValue& value : top(stack, signature.result_count)) {
@@ -68,13 +77,16 @@ void run_bridged(const c10::OperatorHandle& op, const Signature& signature,
       },
       [&](Launch* described) {
         torch::jit::Stack arguments;
-        if (wants_replay(described)) arguments = values.vec();
+        if (wants_replay(described)) {
+          forbid_sparse_writes(signature, stream, values);
+          arguments = values.vec();
+        }
         call_cpu_kernel(op, signature, stream, stack);
         if (described == nullptr) return;
         const c10::ArrayRef<c10::IValue> results = torch::jit::last(stack, signature.result_count);
         for (const c10::IValue& result : results) add_ranges(result, described->writes);
         if (wants_replay(described)) {
-          described->replay = make_replay(op, signature, std::move(arguments), results);
+          described->replay = make_replay(op, signature, stream, std::move(arguments), results);
         }
       });
 }

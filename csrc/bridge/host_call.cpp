@@ -4,6 +4,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include "bridge/spares.h"
+#include "bridge/sparse.h"
 #include "runtime/stream.h"
 
 namespace mydev {
@@ -29,7 +30,7 @@ at::Tensor nested_on(c10::Storage storage, const at::Tensor& like) {
 
 // Whether storage, dtype and geometry say all there is to say of the tensor.
 bool is_plain(const at::Tensor& tensor) {
-  return (tensor.key_set() & kValueBits).empty() && !tensor.is_nested() &&
+  return (tensor.key_set() & kValueBits).empty() && !tensor.is_nested() && !is_sparse(tensor) &&
          !tensor.unsafeGetTensorImpl()->is_wrapped_number();
 }
 
@@ -86,6 +87,8 @@ HostCall::~HostCall() {
 }
 
 at::Tensor HostCall::lend(c10::MaybeOwned<at::Tensor> tensor, bool writes) {
+  if (is_sparse(*tensor)) [[unlikely]]
+    return lend_sparse(std::move(tensor), writes);
   const c10::Storage& storage = memory_.lend(*tensor);
   if (Loan* loan = loans_.find(tensor->unsafeGetTensorImpl())) {
     loan->writes |= writes;
@@ -95,11 +98,28 @@ at::Tensor HostCall::lend(c10::MaybeOwned<at::Tensor> tensor, bool writes) {
   return loans_.add({std::move(tensor), std::move(alias), writes}).alias;
 }
 
+at::Tensor HostCall::lend_sparse(c10::MaybeOwned<at::Tensor> tensor, bool writes) {
+  const c10::InferenceMode normal_tensor(false);
+  at::Tensor alias = sparse_on(at::kCPU, *tensor, [&](const at::Tensor& member) {
+    return lend(c10::MaybeOwned<at::Tensor>::owned(std::in_place, member), writes);
+  });
+  if (Loan* loan = loans_.find(tensor->unsafeGetTensorImpl())) {
+    loan->writes |= writes;
+    return loan->alias;
+  }
+  return loans_.add({std::move(tensor), std::move(alias), writes}).alias;
+}
+
 void HostCall::write_back() {
   memory_.apply_resizes();
   for (const auto& [device, alias, writes] : loans_) {
     if (!writes) continue;
     const at::Tensor& tensor = *device;
+    if (is_sparse(tensor)) {
+      // The members that the kernel kept have loans of their own. It may have put in new ones.
+      assign_sparse(tensor, alias, [&](const at::Tensor& member) { return adopt(member); });
+      continue;
+    }
     c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
     // Some kernels compute into a tensor of their own, and set_() their output to it.
     c10::Storage storage = memory_.adopt(alias.storage());
@@ -118,8 +138,11 @@ at::Tensor HostCall::adopt(at::Tensor result) {
   for (const Loan& loan : loans_) {
     if (loan.alias.is_same(result)) return *loan.device;
   }
+  if (is_sparse(result)) [[unlikely]] {
+    return sparse_on(device_, result, [&](const at::Tensor& member) { return adopt(member); });
+  }
   TORCH_CHECK_NOT_IMPLEMENTED(result.layout() == at::kStrided && !result.is_quantized(),
-                              "mydev has only dense tensors, and the result would be ",
+                              "mydev has no quantized or oneDNN tensors, and the result would be ",
                               result.toString());
 
   c10::TensorImpl* impl = result.unsafeGetTensorImpl();

@@ -19,7 +19,8 @@ class HostCall {
   explicit HostCall(c10::Stream stream);
   ~HostCall();
 
-  // A CPU tensor with the same geometry and values. The same tensor always gives the same alias.
+  // A CPU tensor with the same layout, geometry and values. The same tensor always gives the same
+  // alias.
   at::Tensor lend(c10::MaybeOwned<at::Tensor> tensor, bool writes);
 
   // Gives each written tensor the values, size and strides that the kernel left in its alias.
@@ -35,6 +36,8 @@ class HostCall {
     bool writes;
     const void* key() const { return device->unsafeGetTensorImpl(); }
   };
+
+  at::Tensor lend_sparse(c10::MaybeOwned<at::Tensor> tensor, bool writes);
 
   c10::Device device_;
   HostMemory memory_;

@@ -5,6 +5,7 @@
 // as empty() and add.out, and layer_norm as a chain of other ops. So each aten op that has a CPU
 // kernel gets its own registration, and the fallback is left with other libraries' ops.
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/util/CallOnce.h>
 #include <torch/library.h>
 
@@ -18,10 +19,11 @@ namespace mydev {
 namespace {
 
 using c10::DispatchKey;
+using Names = std::set<std::string_view>;
 
 // Composite ops that are not what they claim: they pick an implementation by device and have none
 // for one that they don't know, or they read memory themselves.
-const std::set<std::string_view> kNotDeviceNeutral = {
+const Names kNotDeviceNeutral = {
     "aten::convolution",
     "aten::_convolution",
     "aten::convolution_backward",
@@ -33,9 +35,10 @@ const std::set<std::string_view> kNotDeviceNeutral = {
     "aten::_saturate_weight_to_fp16",
 };
 
-// Kernels of nested tensors that work on any device as they are, and that return CPU tensors or
-// move between devices, which the bridge would undo.
-const std::set<std::string_view> kNestedOnAnyDevice = {
+// CPU kernels that work on any device as they are, since they only read a shape, give a view of a
+// member, or call other ops. Some return CPU tensors or move between devices, which the bridge
+// would undo.
+const Names kNestedOnAnyDevice = {
     "aten::_nested_tensor_size",
     "aten::_nested_tensor_strides",
     "aten::_nested_tensor_storage_offsets",
@@ -45,6 +48,51 @@ const std::set<std::string_view> kNestedOnAnyDevice = {
     "aten::is_pinned",
     "aten::_pin_memory",
     "aten::native_dropout",
+};
+
+const Names kSparseOnAnyDevice = {
+    // Shape and members
+    "aten::_coalesced_",
+    "aten::_dimI",
+    "aten::_dimV",
+    "aten::_indices",
+    "aten::_nnz",
+    "aten::_values",
+    "aten::ccol_indices",
+    "aten::col_indices",
+    "aten::crow_indices",
+    "aten::dense_dim",
+    "aten::indices",
+    "aten::is_coalesced",
+    "aten::row_indices",
+    "aten::sparse_dim",
+    "aten::values",
+    // Making and copying
+    "aten::_pin_memory",
+    "aten::_sparse_coo_tensor_with_dims",
+    "aten::_sparse_coo_tensor_with_dims_and_tensors",
+    "aten::clone",
+    "aten::copy_",
+    "aten::copy_sparse_to_sparse_",
+    "aten::empty",
+    "aten::empty_like",
+    "aten::is_pinned",
+};
+
+// Each kind of tensor has dispatch keys of its own.
+struct Kind {
+  DispatchKey on_cpu;
+  DispatchKey on_device;
+  const Names& on_any_device;
+  const Names& also_bridged;
+};
+
+const Names kNone;
+const Kind kKinds[] = {
+    {DispatchKey::CPU, DispatchKey::PrivateUse1, kNone, kNotDeviceNeutral},
+    {DispatchKey::SparseCPU, DispatchKey::SparsePrivateUse1, kSparseOnAnyDevice, kNone},
+    {DispatchKey::SparseCsrCPU, DispatchKey::SparseCsrPrivateUse1, kSparseOnAnyDevice, kNone},
+    {DispatchKey::NestedTensorCPU, DispatchKey::NestedTensorPrivateUse1, kNestedOnAnyDevice, kNone},
 };
 
 class BridgedKernel final : public c10::OperatorKernel {
@@ -60,44 +108,77 @@ class BridgedKernel final : public c10::OperatorKernel {
   std::optional<Signature> signature_;
 };
 
-void nested_cpu_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  op.redispatchBoxed(c10::DispatchKeySet(DispatchKey::NestedTensorCPU), stack);
+// The device that an op's result belongs on: the one that it names, or else its first tensor's.
+std::optional<c10::Device> result_device(c10::ArrayRef<c10::IValue> arguments) {
+  std::optional<c10::Device> device;
+  for (const c10::IValue& value : arguments) {
+    if (value.isDevice() && value.toDevice().type() == kDeviceType) {
+      return c10::Device(kDeviceType, resolve(value.toDevice()));
+    }
+    if (!device && value.isTensor() && value.toTensor().is_privateuseone()) {
+      device = value.toTensor().device();
+    }
+  }
+  return device;
 }
 
-void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  TORCH_CHECK_NOT_IMPLEMENTED(op.hasKernelForDispatchKey(DispatchKey::CPU), op.operator_name(),
-                              " is not implemented for mydev: it has neither a kernel for the "
-                              "device nor one for the CPU");
-  run_bridged(op, Signature(op), *stack);
-}
+// Calls a CPU kernel with the device's tensors as they are.
+class DirectKernel final : public c10::OperatorKernel {
+ public:
+  explicit DirectKernel(DispatchKey on_cpu) : keys_(on_cpu) {}
 
-torch::CppFunction bridged() {
-  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<BridgedKernel>());
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    const c10::OptionalDeviceGuard guard(
+        result_device(torch::jit::last(*stack, op.schema().arguments().size())));
+    op.redispatchBoxed(keys_, stack);
+  }
+
+ private:
+  c10::DispatchKeySet keys_;
+};
+
+class Fallback final : public c10::OperatorKernel {
+ public:
+  explicit Fallback(DispatchKey on_cpu) : on_cpu_(on_cpu) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
+    TORCH_CHECK_NOT_IMPLEMENTED(op.hasKernelForDispatchKey(on_cpu_), op.operator_name(),
+                                " is not implemented for mydev: it has neither a kernel for the "
+                                "device nor one for ",
+                                on_cpu_ == DispatchKey::CPU ? "the " : "", on_cpu_);
+    run_bridged(op, Signature(op), *stack);
+  }
+
+ private:
+  DispatchKey on_cpu_;
+};
+
+template <class Kernel, class... Arguments>
+torch::CppFunction boxed(Arguments... arguments) {
+  return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(arguments...));
 }
 
 MYDEV_ON_ACTIVATE(kBridge) {
-  torch::Library& dense = make_library("aten", DispatchKey::PrivateUse1);
-  torch::Library& nested = make_library("aten", DispatchKey::NestedTensorPrivateUse1);
+  std::vector<torch::Library*> libraries;
+  for (const Kind& kind : kKinds) {
+    libraries.push_back(&make_library("aten", kind.on_device));
+    make_library("_", kind.on_device).fallback(boxed<Fallback>(kind.on_cpu));
+  }
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     if (name.getNamespace() != "aten") continue;
     const c10::OperatorHandle op = *dispatcher.findOp(name);
-    const auto has = [&](DispatchKey key) { return op.hasKernelForDispatchKey(key); };
-
-    if ((has(DispatchKey::CPU) || kNotDeviceNeutral.contains(name.name)) &&
-        !has(DispatchKey::PrivateUse1)) {
-      dense.impl(c10::toString(name).c_str(), bridged());
-    }
-    // nn.TransformerEncoder makes nested tensors of its own accord, in inference with a mask.
-    if (has(DispatchKey::NestedTensorCPU)) {
-      nested.impl(c10::toString(name).c_str(),
-                  kNestedOnAnyDevice.contains(name.name)
-                      ? torch::CppFunction::makeFromBoxedFunction<nested_cpu_kernel>()
-                      : bridged());
+    for (size_t i = 0; i < libraries.size(); ++i) {
+      const Kind& kind = kKinds[i];
+      if (op.hasKernelForDispatchKey(kind.on_device) ||
+          !(op.hasKernelForDispatchKey(kind.on_cpu) || kind.also_bridged.contains(name.name))) {
+        continue;
+      }
+      libraries[i]->impl(c10::toString(name).c_str(), kind.on_any_device.contains(name.name)
+                                                          ? boxed<DirectKernel>(kind.on_cpu)
+                                                          : boxed<BridgedKernel>());
     }
   }
-  make_library("_", DispatchKey::PrivateUse1)
-      .fallback(torch::CppFunction::makeFromBoxedFunction<fallback>());
 }
 
 }  // namespace

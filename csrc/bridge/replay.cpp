@@ -1,14 +1,17 @@
 #include "bridge/replay.h"
 
 #include "bridge/host_call.h"
+#include "bridge/sparse.h"
 #include "bridge/values.h"
 #include "runtime/allocator.h"
+#include "runtime/host_wait.h"
 
 namespace mydev {
 namespace {
 
 // The same view of the same addresses, which keeps nothing alive.
 at::Tensor unowned(const at::Tensor& tensor) {
+  if (is_sparse(tensor)) return sparse_on(tensor.device(), tensor, unowned);
   const c10::Storage& storage = tensor.storage();
   c10::DataPtr data(const_cast<void*>(storage.data()), storage.device());
   return same_view_on(make_storage(std::move(data), storage.nbytes()), tensor);
@@ -29,10 +32,25 @@ std::vector<at::Tensor> tensors_in(c10::ArrayRef<c10::IValue> values) {
   return tensors;
 }
 
+void forbid_sparse(const c10::IValue& written, const Signature& signature, c10::Stream stream) {
+  for_each_tensor(written, [&](const at::Tensor& tensor) {
+    if (is_sparse(tensor)) forbid_in_capture(stream, signature.name + " into a sparse tensor");
+  });
+}
+
 }  // namespace
 
+void forbid_sparse_writes(const Signature& signature, c10::Stream stream,
+                          c10::ArrayRef<c10::IValue> arguments) {
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (signature.arguments[i].writes) forbid_sparse(arguments[i], signature, stream);
+  }
+}
+
 Launch::Replay make_replay(const c10::OperatorHandle& op, const Signature& signature,
-                           torch::jit::Stack arguments, c10::ArrayRef<c10::IValue> results) {
+                           c10::Stream stream, torch::jit::Stack arguments,
+                           c10::ArrayRef<c10::IValue> results) {
+  for (const c10::IValue& result : results) forbid_sparse(result, signature, stream);
   for (c10::IValue& value : arguments) {
     convert_tensors(value, [](const at::Tensor& tensor) {
       return tensor.is_cpu() ? frozen(tensor) : unowned(tensor);

@@ -83,20 +83,21 @@ void copy_across(const at::Tensor& to, const at::Tensor& from, bool non_blocking
     return;
   }
 
+  const bool is_same = have_same_bytes(to, from);
+  // As on CUDA, pageable memory is read before a non-blocking copy returns.
+  const bool needs_pinned = non_blocking && from.is_cpu();
+  const bool has_pinned = needs_pinned && is_pinned(from.const_data_ptr());
+
   // Queued work may still be writing pinned memory, so its bytes cross first and are converted
   // after.
-  if (non_blocking && from.is_cpu() && !have_same_bytes(to, from) &&
-      from.is_non_overlapping_and_dense() && is_pinned(from.const_data_ptr())) {
+  if (has_pinned && !is_same && from.is_non_overlapping_and_dense()) {
     const at::Tensor landing = twin_on(to.device(), from, /*pinned=*/false);
     transfer_with_host(landing, from, non_blocking);
     to.copy_(landing);
     return;
   }
 
-  // As on CUDA, pageable memory is read before a non-blocking copy returns.
-  const bool needs_pinned = non_blocking && from.is_cpu();
-  const bool is_ready =
-      have_same_bytes(to, from) && (!needs_pinned || is_pinned(from.const_data_ptr()));
+  const bool is_ready = is_same && has_pinned == needs_pinned;
   if (!is_ready && from.is_cpu()) {
     // A replay would send the staged values again, and not the tensor's new ones.
     forbid_in_capture(current_stream(to.device().index()),

@@ -4,7 +4,7 @@ import argparse
 import sys
 
 import torch_mydev
-from torch_mydev._cli import demo, info
+from torch_mydev._cli import conformance, demo, info
 
 
 def main() -> int:
@@ -12,8 +12,9 @@ def main() -> int:
         prog="mydev", description="A PyTorch accelerator that needs no hardware."
     )
     parser.add_argument("--version", action="version", version=torch_mydev.__version__)
+    parser.set_defaults(needs_device=True)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for command in (info, demo):
+    for command in (info, demo, conformance):
         command.add_to(commands)
 
     arguments = parser.parse_args()
@@ -21,7 +22,8 @@ def main() -> int:
         parser.print_help()
         return 0
     try:
-        torch_mydev.activate()
+        if arguments.needs_device:
+            torch_mydev.activate()
     except (ImportError, RuntimeError, ValueError) as error:
         print(error, file=sys.stderr)
         return 1

@@ -11,20 +11,16 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from torch_mydev._cli.arguments import positive
+
 _REQUIRED_ACCURACY = 0.95
 _BATCH_SIZE = 128
 
 
 def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:
     parser = commands.add_parser("demo", help="train a digit classifier on the device and the CPU")
-    parser.add_argument("--epochs", type=_positive, default=12, help="default: %(default)s")
+    parser.add_argument("--epochs", type=positive, default=12, help="default: %(default)s")
     parser.set_defaults(run=run)
-
-
-def _positive(text: str) -> int:
-    if not text.strip().isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)
 
 
 def run(arguments: argparse.Namespace) -> int:

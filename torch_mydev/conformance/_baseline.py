@@ -1,0 +1,67 @@
+"""An earlier report, whose failures are known ones."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch_mydev.conformance._results import FORMAT, VERDICTS, VERSION, Case, Result
+
+
+@dataclass(frozen=True)
+class Baseline:
+    failures: dict[Case, Result] = field(default_factory=dict)
+
+    def knows(self, result: Result) -> bool:
+        """Whether the case failed before, and in the same way."""
+        known = self.failures.get(result.case)
+        return (
+            known is not None
+            and known.verdict == result.verdict
+            and known.check in (None, result.check)
+        )
+
+    def is_new_failure(self, result: Result) -> bool:
+        return result.failed and not self.knows(result)
+
+    def is_fixed(self, result: Result) -> bool:
+        return result.verdict == "pass" and result.case in self.failures
+
+
+def read_baseline(path: Path) -> Baseline:
+    """Raises ValueError, naming the file and the cause."""
+    try:
+        # From bytes, json finds the encoding itself, and skips a BOM.
+        results = _results_in(json.loads(path.read_bytes()))
+    except OSError as error:
+        raise ValueError(f"can't read the baseline {path}: {error.strerror}") from None
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"the baseline {path} is not JSON: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"the baseline {path} can't be used: {error}") from None
+    return Baseline({result.case: result for result in results if result.failed})
+
+
+def _results_in(report: Any) -> list[Result]:
+    if not isinstance(report, dict) or report.get("format") != FORMAT:
+        raise ValueError(f'it lacks "format": "{FORMAT}"; make one with --json')
+    if report.get("version") != VERSION:
+        raise ValueError(
+            f"its version is {report.get('version')!r}, and this release reads version {VERSION}"
+        )
+    if not isinstance(report.get("results"), list):
+        raise ValueError('it has no list of "results"')
+    return [_result(number, fields) for number, fields in enumerate(report["results"], 1)]
+
+
+def _result(number: int, fields: Any) -> Result:
+    if not isinstance(fields, dict) or not isinstance(fields.get("case"), str):
+        raise ValueError(f'result {number} has no "case"')
+    verdict = str(fields.get("verdict")).strip().lower()
+    if verdict not in VERDICTS:
+        raise ValueError(
+            f"the verdict of {fields['case']} is {fields.get('verdict')!r}, "
+            f"which is not one of {', '.join(VERDICTS)}"
+        )
+    check = str(fields.get("check") or "").strip().lower() or None
+    return Result(Case.parse(fields["case"]), verdict, check=check)

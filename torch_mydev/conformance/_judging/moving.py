@@ -1,0 +1,107 @@
+"""Copies of a sample for one side of a comparison."""
+
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+from torch.utils._pytree import tree_leaves, tree_map
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
+def widest(dtype: torch.dtype) -> torch.dtype:
+    if dtype.is_complex:
+        return torch.complex128
+    return torch.float64 if dtype.is_floating_point else dtype
+
+
+class Mover:
+    """Copies the tensors of a tree to a device, as leaves, and renames the devices in it.
+
+    Unlike `.to()`, it keeps strides and offsets, and tensors that shared memory still do. With
+    `widen`, floating-point tensors and dtypes become 64 bits wide.
+    """
+
+    def __init__(self, device: torch.device, *, widen: bool = False, source: str = "cpu") -> None:
+        self.device = device
+        self._widen = widen
+        self._source = source
+        self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._made: set[int] = set()
+        self._storages: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+
+    def __call__(self, tree: Any) -> Any:
+        return tree_map(self._move, tree, is_leaf=lambda node: isinstance(node, PackedSequence))
+
+    def dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return widest(dtype) if self._widen else dtype
+
+    def made(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._made
+
+    def _move(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            if id(value) not in self._tensors:
+                copy = self._copy(value.detach()).requires_grad_(value.requires_grad)
+                self._tensors[id(value)] = (value, copy)  # The id is unique while the tensor lives.
+                self._made.add(id(copy))
+            return self._tensors[id(value)][1]
+        if isinstance(value, PackedSequence):
+            data, batch_sizes, *orders = value
+            return PackedSequence(self(data), batch_sizes, *self(orders))
+        if isinstance(value, str | torch.device) and str(value).split(":")[0] == self._source:
+            return self.device
+        return self.dtype(value) if isinstance(value, torch.dtype) else value
+
+    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not is_dense(tensor):
+            return self._to(tensor)
+        if tensor.is_conj():
+            return self._copy(tensor.conj()).conj().detach()
+        if tensor.is_neg():
+            return torch._neg_view(self._copy(torch._neg_view(tensor))).detach()
+
+        storage = tensor.untyped_storage()
+        key = (storage._cdata, tensor.dtype)
+        length = storage.nbytes() // tensor.itemsize
+        if key not in self._storages:
+            # A young backend has copies before it has views, so a plain tensor needs none.
+            is_plain = tensor.numel() == length and tensor.is_contiguous()
+            whole = self._to(tensor if is_plain else tensor.as_strided((length,), (1,), 0))
+            self._storages[key] = whole
+            if is_plain and whole.stride() == tensor.stride():
+                return whole
+        geometry = (tensor.shape, tensor.stride(), tensor.storage_offset())
+        return self._storages[key].detach().as_strided(*geometry).detach()
+
+    def _to(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, self.dtype(tensor.dtype), copy=True)
+
+
+def with_gaps(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values at an offset, with a value that no kernel may read between each two."""
+    padded = garbage((*tensor.shape, 2), tensor.dtype)
+    return _filled(padded[..., 1], tensor)
+
+
+def column_major(tensor: torch.Tensor) -> torch.Tensor:
+    """The same values with no gaps, and the dimensions in the reverse order in memory."""
+    if tensor.dim() < 2:
+        return with_gaps(tensor)
+    reverse = tuple(reversed(range(tensor.dim())))
+    return _filled(garbage(tensor.shape[::-1], tensor.dtype).permute(reverse), tensor)
+
+
+def garbage(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    is_inexact = dtype.is_floating_point or dtype.is_complex
+    return torch.full(shape, torch.nan if is_inexact else 93).to(dtype)
+
+
+def _filled(layout: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    return layout.copy_(tensor.detach()).detach().requires_grad_(tensor.requires_grad)

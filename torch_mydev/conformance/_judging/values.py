@@ -1,0 +1,59 @@
+"""Compares the values of two tensors.
+
+Note [The wider reference]
+The CPU rounds too. So an element that is not close to the CPU's is then held against the same call
+in 64 bits. It may be as far from that as the tolerance allows, plus twice the most by which the CPU
+itself exceeds the tolerance anywhere in the tensor. Where the CPU rounds well, that adds nothing.
+"""
+
+from collections.abc import Callable
+
+import torch
+
+from torch_mydev.conformance._judging.moving import widest
+from torch_mydev.conformance._judging.tolerances import Tolerance
+
+
+def difference(
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    tolerance: Tolerance,
+    wide_reference: Callable[[], torch.Tensor | None] = lambda: None,
+) -> str | None:
+    """Describes how they differ, if they do. Both have one dtype and shape."""
+    dtype = expected.dtype
+    actual, expected = comparable(actual), comparable(expected)
+    if torch.equal(actual, expected):
+        return None
+    wrong = ~_close(actual, expected, tolerance)
+    wide = wide_reference() if wrong.any() and widest(dtype) != dtype else None
+    if wide is not None and wide.shape == expected.shape:
+        wide = wide.to(expected.dtype)
+        excess = (expected - wide).abs() - tolerance.around(wide)
+        allowance = 2 * float(excess.nan_to_num(0, 0, 0).max().clamp(min=0))
+        wrong &= ~_close(actual, wide, Tolerance(tolerance.rtol, tolerance.atol + allowance))
+        wrong &= ~_close(actual, comparable(wide.to(dtype)), tolerance)  # It may overflow.
+    if not wrong.any():
+        return None
+
+    gaps = (actual.to(torch.complex128) - expected.to(torch.complex128)).abs()
+    worst = torch.where(wrong, gaps.nan_to_num(torch.inf), -1).argmax()
+    index = tuple(map(int, torch.unravel_index(worst, wrong.shape))) if wrong.dim() else ()
+    return (
+        f"{int(wrong.sum())} of {wrong.numel()} elements differ; at {list(index)} the device has "
+        f"{actual[index].item():.9g} and the CPU {expected[index].item():.9g} "
+        f"(rtol {tolerance.rtol:g}, atol {tolerance.atol:g})"
+    )
+
+
+def comparable(values: torch.Tensor) -> torch.Tensor:
+    """The same values in a dtype for which the CPU has every op."""
+    values = values.resolve_conj().resolve_neg()
+    is_inexact = values.is_floating_point() or values.is_complex()
+    return values.to(widest(values.dtype) if is_inexact else torch.int64)
+
+
+def _close(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:
+    if a.dtype == torch.int64:
+        return a == b
+    return torch.isclose(a, b, tolerance.rtol, tolerance.atol, equal_nan=True)

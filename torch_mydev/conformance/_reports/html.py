@@ -1,0 +1,18 @@
+"""One page that needs no other file. page.html draws the data that this puts into it."""
+
+import json
+from pathlib import Path
+
+from torch_mydev.conformance._baseline import Baseline
+from torch_mydev.conformance._reports import title
+from torch_mydev.conformance._results import Report, rate
+
+
+def render(report: Report, baseline: Baseline) -> str:
+    data = report.to_json() | {"title": title(report), "rate": rate(report.results)}
+    for fields, result in zip(data["results"], report.results, strict=True):
+        if result.failed and baseline.knows(result):
+            fields["known"] = True
+    # With no "<" left, no message can end the script element or open a comment.
+    text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+    return Path(__file__).with_name("page.html").read_text("utf-8").replace("REPORT_DATA", text)

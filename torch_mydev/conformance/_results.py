@@ -1,0 +1,91 @@
+"""Cases, verdicts, and the report that holds them."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+SUITES = ("ops", "modules", "optim", "runtime")
+FAILURES = ("wrong", "unsupported", "error", "crash", "timeout")
+VERDICTS = ("pass", *FAILURES, "skipped")
+ANY_DTYPE = "any"  # For cases that choose their own dtypes.
+
+FORMAT = "torch-mydev conformance"
+VERSION = 1
+
+
+class Case(NamedTuple):
+    suite: str
+    name: str
+    dtype: str
+
+    def __str__(self) -> str:
+        return "/".join(self)
+
+    @classmethod
+    def parse(cls, text: str) -> "Case":
+        parts = [part.strip() for part in text.split("/")]
+        if len(parts) != 3 or parts[0] not in SUITES:
+            raise ValueError(f'"{text}" is not a case; write it like ops/add/float32')
+        return cls(*parts)
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    verdict: str
+    compared: int = 0  # How many outcomes of the device were held against an expected one.
+    seconds: float = 0
+    # A case stops at its first failure. These say where that was.
+    check: str | None = None
+    sample: int | None = None
+    arguments: str | None = None
+    message: str | None = None
+    script: str | None = None
+
+    @property
+    def failed(self) -> bool:
+        return self.verdict in FAILURES
+
+    def to_json(self) -> dict[str, Any]:
+        fields = asdict(self) | {"case": str(self.case), "seconds": round(self.seconds, 3)}
+        return {name: value for name, value in fields.items() if value is not None}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Result":
+        return cls(**fields | {"case": Case.parse(fields["case"])})
+
+
+@dataclass(frozen=True)
+class Report:
+    device: str
+    module: str | None
+    torch: str
+    quick: bool
+    seconds: float
+    results: list[Result]
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "version": VERSION,
+            "device": self.device,
+            "module": self.module,
+            "torch": self.torch,
+            "quick": self.quick,
+            "seconds": round(self.seconds, 1),
+            "counts": count(self.results),
+            "results": [result.to_json() for result in self.results],
+        }
+
+
+def count(results: Iterable[Result]) -> dict[str, int]:
+    counts = Counter(result.verdict for result in results)
+    return {verdict: counts[verdict] for verdict in VERDICTS}
+
+
+def rate(results: Iterable[Result]) -> str:
+    """The passes among the cases not skipped. It rounds down, so 100.00% means all."""
+    counts = count(results)
+    judged = sum(counts.values()) - counts["skipped"]
+    return f"{counts['pass'] * 10000 // judged / 100:.2f}%" if judged else "-"

@@ -1,0 +1,149 @@
+"""The parent's side of the workers: starting them, feeding them, and burying them."""
+
+import contextlib
+import json
+import os
+import selectors
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch_mydev.conformance._results import Case, Result
+from torch_mydev.conformance._running.target import Target
+
+_LOG_LINES = 15
+
+
+class WorkerError(RuntimeError):
+    """A worker ended before it reached any case."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    quick: bool
+    jobs: int
+    timeout: int  # Seconds, for one step of a case.
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class _Worker:
+    def __init__(self, target: Target, settings: Settings) -> None:
+        self._log = tempfile.TemporaryFile(mode="a+b")  # noqa: SIM115
+        self._place = tempfile.TemporaryFile()  # noqa: SIM115
+        (requests, to_worker), (from_worker, answers) = os.pipe(), os.pipe()
+        channels = {"requests": requests, "answers": answers, "place": self._place.fileno()}
+        given = {"device": target.device, "quick": settings.quick, "timeout": settings.timeout}
+        code = f"{target.preamble()}from {__package__}.worker import main\nmain()"
+        threads = {"OMP_NUM_THREADS": str(max(1, usable_cores() // settings.jobs))}
+        # In a session of its own, it does not get the user's Ctrl-C, which would look like a crash.
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", code, json.dumps(given | channels)],
+            stdin=subprocess.DEVNULL,
+            stdout=self._log,
+            stderr=self._log,
+            pass_fds=list(channels.values()),
+            env=threads | os.environ,
+            start_new_session=True,
+        )
+        os.close(requests)
+        os.close(answers)
+        self._requests = open(to_worker, "wb", buffering=0)  # noqa: SIM115
+        self.answers = open(from_worker, "rb")  # noqa: SIM115
+        self._asked_at = 0.0
+
+    def ask(self, request: dict[str, Any]) -> None:
+        self._log.truncate(0)
+        self._place.truncate(0)
+        self._asked_at = time.monotonic()
+        with contextlib.suppress(BrokenPipeError):  # hear() tells why.
+            self._requests.write(json.dumps(request).encode() + b"\n")
+
+    def hear(self) -> dict[str, Any]:
+        """Waits for the answer. If the worker died in a case, the answer says how and where."""
+        line = self.answers.readline()
+        if line.endswith(b"\n"):
+            return dict(json.loads(line))
+
+        status = self._process.wait()
+        self._log.seek(0)
+        log = self._log.read().decode(errors="replace").strip().splitlines()
+        ending = f"exited with status {status}" if status >= 0 else f"got {_signal_name(-status)}"
+        place = os.pread(self._place.fileno(), 1 << 16, 0).partition(b"\n")[0]
+        if not place:
+            raise WorkerError("\n".join([f"a worker {ending} as it started:", *log[-_LOG_LINES:]]))
+        timed_out = status == -signal.SIGALRM
+        cause = "a step took longer than --timeout" if timed_out else f"the worker {ending}"
+        return {
+            "verdict": "timeout" if timed_out else "crash",
+            "message": "\n".join([cause, *(line[:300] for line in log[:_LOG_LINES])]),
+            "seconds": time.monotonic() - self._asked_at,
+            "is_spent": True,
+            **json.loads(place),
+        }
+
+    def close(self) -> None:
+        if self._process.returncode is None:
+            # The group is the worker and what it started, such as a compiler.
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+        for file in (self._requests, self.answers, self._log, self._place):
+            file.close()
+
+
+class Pool:
+    def __init__(self, target: Target, settings: Settings) -> None:
+        self.target = target
+        self._settings = settings
+        self._workers: list[_Worker] = []
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().close()
+
+    def list_cases(self, suites: list[str], dtypes: list[str] | None) -> tuple[list[Case], str]:
+        """Also returns a fingerprint of the backend, and settles which device it is."""
+        worker = self._start()
+        worker.ask({"suites": suites, "dtypes": dtypes})
+        answer = worker.hear()
+        self.target = Target(answer["device"], self.target.module)
+        return list(map(Case.parse, answer["cases"])), answer["environment"]
+
+    def run(self, cases: Iterable[Case]) -> Iterator[Result]:
+        """Yields the results as they come."""
+        waiting, idle = deque(cases), list(self._workers)
+        with selectors.DefaultSelector() as busy:
+            while waiting or busy.get_map():
+                while waiting and len(busy.get_map()) < self._settings.jobs:
+                    worker, case = idle.pop() if idle else self._start(), waiting.popleft()
+                    worker.ask({"case": str(case)})
+                    busy.register(worker.answers, selectors.EVENT_READ, (worker, case))
+                for key, _ in busy.select():
+                    worker, case = key.data
+                    busy.unregister(worker.answers)
+                    answer = worker.hear()
+                    if answer.pop("is_spent", False):
+                        self._workers.remove(worker)
+                        worker.close()
+                    else:
+                        idle.append(worker)
+                    if "check" in answer:
+                        answer["script"] = self.target.script(case, answer["sample"])
+                    yield Result(case, **answer)
+
+    def _start(self) -> _Worker:
+        self._workers.append(_Worker(self.target, self._settings))
+        return self._workers[-1]
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

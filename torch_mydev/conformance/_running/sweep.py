@@ -1,0 +1,85 @@
+"""From the user's choice of cases to a report."""
+
+import contextlib
+import fnmatch
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from tqdm import tqdm
+
+from torch_mydev.conformance._results import Case, Report
+from torch_mydev.conformance._running.journal import Journal
+from torch_mydev.conformance._running.pool import Pool, Settings
+from torch_mydev.conformance._running.target import Target
+
+
+@dataclass(frozen=True)
+class Selection:
+    suites: list[str]
+    dtypes: list[str] | None
+    patterns: list[str]
+
+    def matches(self, case: Case) -> bool:
+        """A pattern is part of a name, or a glob of all of it. With a slash, it is of the case."""
+        for pattern in map(str.lower, self.patterns or [""]):
+            subject = (str(case) if "/" in pattern else case.name).lower()
+            if pattern in subject or fnmatch.fnmatchcase(subject, pattern):
+                return True
+        return False
+
+
+@contextlib.contextmanager
+def sweep(target: Target, selection: Selection, settings: Settings, fresh: bool) -> Iterator[Report]:
+    """Until the block has ended well, the results are kept for the same command to resume from."""
+    start = time.monotonic()
+    with contextlib.closing(Pool(target, settings)) as pool:
+        _say("starting the backend")
+        listed, backend = pool.list_cases(selection.suites, selection.dtypes)
+        cases = list(filter(selection.matches, listed))
+        if not cases:
+            raise ValueError("no case matches --suite, --dtype and -k")
+        journal = _open_journal((target, selection, settings.quick, settings.timeout), backend, fresh)
+        results = dict(journal.results) if journal else {}
+        if results:
+            _say(f"resuming after {len(results)} of {len(cases)} cases; --fresh starts over")
+
+        failures = sum(result.failed for result in results.values())
+        pause = 0.2 if sys.stderr.isatty() else 30
+        with tqdm(total=len(cases), initial=len(results), unit="case", mininterval=pause) as bar:
+            for result in pool.run(case for case in cases if case not in results):
+                results[result.case] = result
+                if journal:
+                    journal.add(result)
+                failures += result.failed
+                bar.set_postfix_str(f"{failures} failed, {result.case}", refresh=False)
+                bar.update()
+
+    yield Report(
+        device=str(pool.target.device),
+        module=target.module,
+        torch=str(torch.__version__),
+        quick=settings.quick,
+        seconds=time.monotonic() - start,
+        results=[results[case] for case in cases],
+    )
+    if journal:
+        journal.delete()
+
+
+def _open_journal(command: object, backend: str, fresh: bool) -> Journal | None:
+    try:
+        journal = Journal(command, backend, fresh=fresh)
+    except OSError as error:
+        is_locked = isinstance(error, BlockingIOError)
+        _say(f"this run can't be resumed: {'the same one is running' if is_locked else error}")
+        return None
+    if journal.is_outdated:
+        _say("the backend has changed since this run was interrupted, so it starts over")
+    return journal
+
+
+def _say(message: str) -> None:
+    print(f"conformance: {message}", file=sys.stderr, flush=True)

@@ -1,0 +1,63 @@
+"""The suites. Each module has `entries()`, which maps a name to an Entry."""
+
+import functools
+import importlib
+import warnings
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torch_mydev.conformance._judging.describing import dtype_name
+from torch_mydev.conformance._judging.run import Run
+from torch_mydev.conformance._results import ANY_DTYPE, Case
+
+
+@dataclass(frozen=True)
+class Entry:
+    check: Callable[[Run, Any], None]  # It gets one of the dtypes, or None if there are none.
+    dtypes: Iterable[torch.dtype] | None = None
+
+
+def cases_of(suite: str, dtypes: list[str] | None, quick: bool) -> list[Case]:
+    cases = []
+    for name, entry in _entries(suite).items():
+        names = _dtype_names(entry)
+        if dtypes is not None:
+            names = [dtype for dtype in names if dtype in (*dtypes, ANY_DTYPE)]
+        elif quick and suite != "runtime":
+            names = _quick_dtypes(name, names)
+        cases += [Case(suite, name, dtype) for dtype in names]
+    return cases
+
+
+def check(case: Case, run: Run) -> None:
+    """Returns if the case passes."""
+    entry = _entries(case.suite).get(case.name)
+    if entry is None or case.dtype not in _dtype_names(entry):
+        raise ValueError(f"there is no case {case} in torch {torch.__version__}")
+    torch.manual_seed(0)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        entry.check(run, getattr(torch, case.dtype) if entry.dtypes is not None else None)
+    run.finish()
+
+
+@functools.cache
+def _entries(suite: str) -> dict[str, Entry]:
+    # torch's databases take seconds to import, so only the suites in use are.
+    entries: dict[str, Entry] = importlib.import_module(f"{__name__}.{suite}").entries()
+    return entries
+
+
+def _dtype_names(entry: Entry) -> list[str]:
+    return [ANY_DTYPE] if entry.dtypes is None else sorted(map(dtype_name, set(entry.dtypes)))
+
+
+def _quick_dtypes(name: str, dtypes: list[str]) -> list[str]:
+    """float32 and one more, which differs from entry to entry, but not from run to run."""
+    others = [dtype for dtype in dtypes if dtype != "float32"]
+    other = others[zlib.crc32(name.encode()) % len(others)] if others else None
+    return [dtype for dtype in dtypes if dtype in ("float32", other)]

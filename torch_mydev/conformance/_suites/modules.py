@@ -1,0 +1,131 @@
+"""torch's `module_db`."""
+
+import copy
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.utils.rnn import PackedSequence
+from torch.testing._internal.common_modules import ModuleErrorEnum, ModuleInfo, module_db
+from torch.utils._pytree import tree_map_only
+
+from torch_mydev.conformance._judging.describing import describe_call
+from torch_mydev.conformance._judging.moving import Mover, is_dense, tensors_in, with_gaps
+from torch_mydev.conformance._judging.run import Run
+from torch_mydev.conformance._judging.tolerances import override_in
+from torch_mydev.conformance._judging.trials import Outcomes, Rules, compare, gradients
+from torch_mydev.conformance._suites import Entry
+from torch_mydev.conformance._suites.errors import check_error
+
+# The database lists these for few modules, but the CPU runs most modules in them.
+_HALF = (torch.float16, torch.bfloat16)
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def entries() -> dict[str, Entry]:
+    found = {}
+    for info in module_db:
+        dtypes = {*info.supported_dtypes("cpu"), *_HALF}
+        found[info.name] = Entry(functools.partial(_check_module, info), dtypes)
+        if info.module_error_inputs_func is not None:
+            found[f"{info.name}@errors"] = Entry(functools.partial(_check_errors, info))
+    return found
+
+
+def _check_module(info: ModuleInfo, run: Run, dtype: torch.dtype) -> None:
+    rules = Rules(dtype, override_in(info.decorators, run.device.type, dtype))
+    for sample, training in run.samples(_samples(info, dtype, run), _describe):
+        given = (sample.forward_input.args, sample.forward_input.kwargs)
+        torch.manual_seed(0)
+        try:
+            module = _construct(info, sample).to(dtype).train(training)
+            if info.is_lazy:
+                module(*given[0], **given[1])
+        except Exception as error:
+            run.cpu_refused(error)
+            continue
+        if not compare(run, functools.partial(_forward_and_backward, module, given), rules):
+            continue
+        trial = functools.partial(_forward_and_backward, module, _non_contiguous(given))
+        compare(run, trial, rules, "non-contiguous")
+        if not training or not info.train_and_eval_differ:
+            compare(run, functools.partial(_infer, module, given), rules, "inference")
+
+
+def _samples(info: ModuleInfo, dtype: torch.dtype, run: Run) -> Iterator[tuple[Any, bool]]:
+    for training in (True, False) if info.train_and_eval_differ else (True,):
+        try:
+            samples = info.module_inputs_func(
+                info, device="cpu", dtype=dtype, requires_grad=True, training=training
+            )
+            yield from ((sample, training) for sample in samples if sample.forward_input)
+        except Exception as error:
+            run.cpu_refused(error)
+
+
+def _construct(info: ModuleInfo, sample: Any) -> torch.nn.Module:
+    module: torch.nn.Module = info.module_cls(
+        *sample.constructor_input.args, **sample.constructor_input.kwargs
+    )
+    return module
+
+
+def _non_contiguous(given: Arguments) -> Arguments:
+    if any(isinstance(argument, PackedSequence) for argument in given[0]):
+        return given
+    spread: Arguments = tree_map_only(
+        torch.Tensor, lambda t: with_gaps(t) if is_dense(t) else t, given
+    )
+    return spread
+
+
+def _moved(module: torch.nn.Module, move: Mover) -> torch.nn.Module:
+    # As Module.to(), which has no way to widen real and complex parameters alike.
+    return copy.deepcopy(module)._apply(lambda t: t.to(move.device, move.dtype(t.dtype)))  # type: ignore[no-any-return]
+
+
+def _forward_and_backward(module: torch.nn.Module, given: Arguments, move: Mover) -> Outcomes:
+    module = _moved(module, move)
+    args, kwargs = move(given)
+    inputs = [tensor for tensor in tensors_in((args, kwargs)) if move.made(tensor)]
+    results = module(*args, **kwargs)
+    yield "values", results
+    yield "inputs", inputs
+    yield "buffers", list(module.buffers())
+    yield "gradients", gradients(results, [*inputs, *module.parameters()], move)
+
+
+def _infer(module: torch.nn.Module, given: Arguments, move: Mover) -> Outcomes:
+    """Some modules have a fused path for evaluation without gradients."""
+    module = _moved(module, move).eval()
+    args, kwargs = move(given)
+    with torch.no_grad():
+        results = module(*args, **kwargs)
+    yield "values", results
+
+
+def _check_errors(info: ModuleInfo, run: Run, dtype: None) -> None:
+    def call(device: torch.device, constructor: Arguments, forward: Arguments) -> None:
+        module = info.module_cls(*constructor[0], **constructor[1])
+        module.to(device)(*forward[0], **forward[1])
+
+    errors = info.module_error_inputs_func(
+        info, device=str(run.device), dtype=torch.float32, requires_grad=False, training=True
+    )
+    # A constructor's errors are the same on every device.
+    errors = [error for error in errors if error.error_on == ModuleErrorEnum.FORWARD_ERROR]
+    for error in run.samples(errors, lambda error: _describe((error.module_error_input, True))):
+        sample = error.module_error_input
+        parts = [(p.args, p.kwargs) for p in (sample.constructor_input, sample.forward_input)]
+        check_error(run, error, (run.device, *parts), call)
+
+
+def _describe(sample_and_mode: tuple[Any, bool]) -> str:
+    sample, training = sample_and_mode
+    made, called = sample.constructor_input, sample.forward_input
+    mode = "" if training else ".eval()"
+    return (
+        describe_call(*made.args, **made.kwargs) + mode + describe_call(*called.args, **called.kwargs)
+    )

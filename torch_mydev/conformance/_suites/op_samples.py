@@ -1,0 +1,130 @@
+"""The samples of torch's op database in each layout, on the CPU."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.testing._internal.opinfo.core import OpInfo, SampleInput
+from torch.testing._internal.opinfo.definitions.nested import njt_op_db
+from torch.utils._pytree import tree_map_only
+
+from torch_mydev.conformance._judging.moving import is_dense, tensors_in
+
+# Takes the dtype, and whether the inputs require gradients.
+Samples = Callable[[torch.dtype, bool], Iterator[SampleInput]]
+
+_SPARSE_LAYOUTS = ("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
+# Composite ops, which take sparse tensors with no sparse kernel to show for it.
+_ALSO_SPARSE = {"matmul", "t", "transpose", "to", "select", "stack"}
+_JAGGED = {op.full_name: op for op in njt_op_db if op.supports_njt}
+
+
+def layouts_of(op: OpInfo) -> dict[str, Samples]:
+    """By the suffix of the entry's name. The CPU may turn out to refuse some of them."""
+    layouts: dict[str, Samples] = {"": functools.partial(_own, op)}
+    for name in _SPARSE_LAYOUTS:
+        layout = getattr(torch, name)
+        key = "SparseCPU" if layout == torch.sparse_coo else "SparseCsrCPU"
+        if op.supports_sparse_layout(layout) or op.name in _ALSO_SPARSE or _has_kernel(op, key):
+            layouts[f"@{name}"] = functools.partial(_sparse, op, layout)
+    if jagged := _JAGGED.get(op.full_name):
+        layouts["@jagged"] = functools.partial(_own, jagged)
+        if _has_kernel(op, "NestedTensorCPU"):
+            layouts["@nested"] = functools.partial(_strided_nested, jagged)
+    return layouts
+
+
+def transformed(sample: SampleInput, change: Callable[[torch.Tensor], Any]) -> SampleInput:
+    """The sample with change(tensor) for each tensor. One that is passed twice stays one."""
+    first, args, kwargs = tree_map_only(torch.Tensor, functools.cache(change), arguments(sample))
+    return SampleInput(
+        first,
+        args=args,
+        kwargs=kwargs,
+        output_process_fn_grad=sample.output_process_fn_grad,
+        broadcasts_input=sample.broadcasts_input,
+    )
+
+
+def arguments(sample: SampleInput) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    return sample.input, sample.args, sample.kwargs
+
+
+@functools.cache
+def _names_with_kernel(key: str) -> set[str]:
+    return {
+        name.removeprefix("aten::").partition(".")[0]
+        for name in torch._C._dispatch_get_all_op_names()
+        if torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
+    }
+
+
+def _has_kernel(op: OpInfo, key: str) -> bool:
+    return op.name.removeprefix("nn.functional.") in _names_with_kernel(key)
+
+
+def _own(op: OpInfo, dtype: torch.dtype, requires_grad: bool) -> Iterator[SampleInput]:
+    yield from op.sample_inputs("cpu", dtype, requires_grad=requires_grad)
+
+
+def _strided_nested(op: OpInfo, dtype: torch.dtype, requires_grad: bool) -> Iterator[SampleInput]:
+    def convert(tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_nested:
+            return tensor
+        pieces = list(tensor.detach().unbind())
+        return torch.nested.nested_tensor(pieces, requires_grad=tensor.requires_grad)
+
+    for sample in _own(op, dtype, requires_grad):
+        yield transformed(sample, convert)
+
+
+def _sparse(
+    op: OpInfo, layout: torch.layout, dtype: torch.dtype, requires_grad: bool
+) -> Iterator[SampleInput]:
+    maker = getattr(op, f"sample_inputs_{str(layout).removeprefix('torch.')}_func")
+    if maker.__name__ != "_sample_inputs_unspecified":
+        torch.manual_seed(0)
+        yield from list(op.sample_inputs_sparse(layout, "cpu", dtype, requires_grad=requires_grad))
+        return
+
+    least_dims = 1 if layout == torch.sparse_coo else 2
+    for sample in _own(op, dtype, requires_grad):
+        fit = [
+            tensor
+            for tensor in tensors_in(arguments(sample))
+            if is_dense(tensor) and tensor.dtype == dtype and tensor.dim() >= least_dims
+        ]
+        # Ops differ in what may be sparse: mm's first operand, addmm's second, or all of add's.
+        for chosen in [fit[:1], fit[1:2], fit][: 3 if len(fit) > 1 else len(fit)]:
+            yield transformed(sample, functools.partial(_sparse_if_among, chosen, layout))
+
+
+def _sparse_if_among(
+    chosen: list[torch.Tensor], layout: torch.layout, tensor: torch.Tensor
+) -> torch.Tensor:
+    if not any(tensor is other for other in chosen):
+        return tensor
+    dense = tensor.detach().clone()
+    dense[..., 1::3] = 0  # The matrices of a batch must all store as many elements.
+    if layout == torch.sparse_coo:
+        return dense.to_sparse().requires_grad_(tensor.requires_grad)
+
+    # Which elements are stored comes from the shape alone, so zeros among the values do no harm.
+    pattern = torch.ones(dense.shape, dtype=torch.float64)
+    pattern[..., 1::3] = 0
+    places = torch.arange(1, dense.numel() + 1).view(dense.shape) * pattern
+    blocks = None
+    if layout in (torch.sparse_bsr, torch.sparse_bsc):
+        blocks = [2 if size % 2 == 0 else 1 for size in dense.shape[-2:]]
+    try:
+        stored = places.to_sparse(layout=layout, blocksize=blocks)
+    except RuntimeError:  # torch has no compressed tensor with an empty batch.
+        return tensor
+    values = torch.cat([dense.new_zeros(1), dense.flatten()])[stored.values().long()]
+    by_rows = layout in (torch.sparse_csr, torch.sparse_bsr)
+    compressed = stored.crow_indices() if by_rows else stored.ccol_indices()
+    plain = stored.col_indices() if by_rows else stored.row_indices()
+    return torch.sparse_compressed_tensor(
+        compressed, plain, values, dense.shape, layout=layout, requires_grad=tensor.requires_grad
+    )

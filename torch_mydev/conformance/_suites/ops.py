@@ -1,0 +1,171 @@
+"""torch's `op_db`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo.core import OpInfo, SampleInput
+from torch.testing._utils import wrapper_set_seed
+
+from torch_mydev.conformance._judging.describing import describe_call
+from torch_mydev.conformance._judging.moving import (
+    Mover,
+    column_major,
+    garbage,
+    is_dense,
+    tensors_in,
+    with_gaps,
+)
+from torch_mydev.conformance._judging.run import Run
+from torch_mydev.conformance._judging.tolerances import override_in
+from torch_mydev.conformance._judging.trials import Outcomes, Rules, aliasing, compare, gradients
+from torch_mydev.conformance._suites import Entry
+from torch_mydev.conformance._suites.errors import check_error
+from torch_mydev.conformance._suites.op_freedoms import up_to_freedom
+from torch_mydev.conformance._suites.op_samples import Samples, arguments, layouts_of, transformed
+
+LayOut = Callable[[torch.Tensor], torch.Tensor]
+
+
+def entries() -> dict[str, Entry]:
+    found = {}
+    for op in op_db:
+        for suffix, samples in layouts_of(op).items():
+            check = functools.partial(_check_op, op, samples, suffix == "")
+            found[op.full_name + suffix] = Entry(check, op.supported_dtypes("cpu"))
+        if op.error_inputs_func is not None:
+            found[f"{op.full_name}@errors"] = Entry(functools.partial(_check_errors, op))
+    return found
+
+
+def _check_op(op: OpInfo, make: Samples, dense: bool, run: Run, dtype: torch.dtype) -> None:
+    override = override_in(op.decorators, run.device.type, dtype)
+    rules = Rules(dtype, override, values_are_undefined=op.has_nondeterministic_output)
+    differentiable = dtype in op.supported_backward_dtypes("cpu")
+    differentiable &= dtype.is_floating_point or dtype.is_complex
+    with _not_seeding_themselves():
+        for sample in run.samples(_until_refused(run, make(dtype, differentiable)), _describe):
+            _check_sample(op, sample, dense, rules, run)
+
+
+def _check_sample(op: OpInfo, sample: SampleInput, dense: bool, rules: Rules, run: Run) -> None:
+    def check(variant: str | None, trial: Callable[..., Outcomes], *given: Any) -> bool:
+        return up_to_freedom(op, functools.partial(trial, op, *given), run, rules, variant)
+
+    if not check(None, _call, sample, None):
+        return
+    number = run.sample or 0
+    if dense and tensors_in(arguments(sample)):
+        lay_out = (with_gaps, column_major)[number % 2]
+        strided = transformed(sample, lambda t: lay_out(t) if is_dense(t) else t)
+        check("non-contiguous", _call, strided, lay_out)
+
+    constant = transformed(sample, torch.Tensor.detach)
+    if op.inplace_variant is not None and not sample.broadcasts_input:
+        check("in-place", _call_in_place, constant)
+    if op.supports_out:
+        # Every kind of `out` for the first samples, and one in turn for the rest.
+        for make_out in _OUT_KINDS if number < 2 else [_OUT_KINDS[number % len(_OUT_KINDS)]]:
+            if (out := _out_for(op, constant, make_out)) is not None:
+                check("out=", _call_with_out, constant, out)
+
+
+def _moved(op: OpInfo, sample: SampleInput, move: Mover) -> tuple[list[Any], dict[str, Any]]:
+    first, args, kwargs = move(arguments(sample))
+    if op.name == "tensor_split":  # A tensor of split points stays on the CPU, on every device.
+        args = sample.args
+    if op.is_factory_function:
+        kwargs["device"] = move.device
+    return [first, *args], kwargs
+
+
+def _inputs(args: list[Any], kwargs: dict[str, Any], move: Mover) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors_in((args, kwargs)) if move.made(tensor)]
+
+
+def _call(op: OpInfo, sample: SampleInput, lay_out: LayOut | None, move: Mover) -> Outcomes:
+    args, kwargs = _moved(op, sample, move)
+    inputs = _inputs(args, kwargs, move)
+    results = op(*args, **kwargs)
+    yield "values", results
+    yield "inputs", inputs
+    yield "aliasing", aliasing(results, inputs)
+    if any(tensor.requires_grad for tensor in inputs):
+        yield "gradients", gradients(sample.output_process_fn_grad(results), inputs, move, lay_out)
+
+
+def _call_in_place(op: OpInfo, sample: SampleInput, move: Mover) -> Outcomes:
+    args, kwargs = _moved(op, sample, move)
+    inputs = _inputs(args, kwargs, move)
+    # A view sees the change only if the op wrote to the tensor's memory.
+    views = [tensor.detach() for tensor in inputs[:1] if is_dense(tensor)]
+    results = op.inplace_variant(*args, **kwargs)
+    yield "values", results
+    yield "inputs", inputs
+    yield "aliasing", aliasing(results, views)
+
+
+def _call_with_out(op: OpInfo, sample: SampleInput, prototype: Any, move: Mover) -> Outcomes:
+    args, kwargs = _moved(op, sample, move)
+    out = move(prototype)
+    views = [tensor.detach() for tensor in tensors_in(out) if is_dense(tensor)]
+    results = op(*args, **kwargs, out=out)
+    yield "values", out
+    yield "inputs", _inputs(args, kwargs, move)
+    yield "aliasing", aliasing(results, views)
+
+
+_OUT_KINDS: list[LayOut] = [
+    lambda result: garbage(result.shape, result.dtype),
+    lambda result: with_gaps(garbage(result.shape, result.dtype)),
+    lambda result: garbage((0,), result.dtype),  # The op must resize it.
+]
+
+
+def _out_for(op: OpInfo, sample: SampleInput, make_out: LayOut) -> Any:
+    """Something to pass as `out`, or None if the results have no such form."""
+    args, kwargs = _moved(op, sample, Mover(torch.device("cpu")))
+    try:
+        results = op(*args, **kwargs)
+        outs = [make_out(t) if is_dense(t) else torch.zeros_like(t) for t in tensors_in(results)]
+    except Exception:
+        return None
+    if isinstance(results, torch.Tensor):
+        return outs[0]
+    return tuple(outs) or None
+
+
+def _check_errors(op: OpInfo, run: Run, dtype: None) -> None:
+    # They are made for the device, since the database asks less of accelerators than of the CPU.
+    errors = op.error_inputs(str(run.device))
+    for error in run.samples(errors, lambda error: _describe(error.sample_input)):
+        given = arguments(error.sample_input)
+        check_error(run, error, given, lambda first, args, kwargs: op(first, *args, **kwargs))
+
+
+def _describe(sample: SampleInput) -> str:
+    return describe_call(sample.input, *sample.args, **sample.kwargs)
+
+
+def _until_refused(run: Run, samples: Iterator[SampleInput]) -> Iterator[SampleInput]:
+    try:
+        yield from samples
+    except Exception as error:
+        run.cpu_refused(error)
+
+
+@contextlib.contextmanager
+def _not_seeding_themselves() -> Iterator[None]:
+    """The database wraps random ops in a function that fixes the seed, and so hides their draws.
+
+    Entries hold that function itself, so it is its code that is swapped.
+    """
+    code = wrapper_set_seed.__code__
+    wrapper_set_seed.__code__ = (lambda op, *args, **kwargs: op(*args, **kwargs)).__code__
+    try:
+        yield
+    finally:
+        wrapper_set_seed.__code__ = code
