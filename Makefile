@@ -10,14 +10,18 @@ INSTALLED := $(VENV)/installed-torch-$(TORCH)
 CONFORMANCE = $(BIN)/python -m torch_mydev conformance --baseline tests/known_failures.json $(ARGS)
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
-.PHONY: demo test test-torch conformance conformance-quick test-install test-soak test-tsan test-asan
-.PHONY: lint format bench bench-toolkit build clean
+.PHONY: demo test test-torch conformance conformance-quick test-page test-install test-soak
+.PHONY: test-tsan test-asan lint format bench bench-toolkit build clean
 
 demo: build
 	$(BIN)/python -m torch_mydev demo
 
 test: build $(INSTALLED)-test
 	$(BIN)/python -m pytest $(ARGS)
+
+# The conformance report's page, in a browser. It needs chromium and chromedriver.
+test-page: build $(INSTALLED)-test
+	$(BIN)/python -m pytest -m slow tests/conformance/test_page.py $(ARGS)
 
 # The suite and quick conformance on another release, as in `make test-torch TORCH=2.14.1`.
 test-torch:

@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from torch_mydev import _build, _extension, _fake_tensors, _pickling, _settings
+from torch_mydev import _accumulation, _build, _extension, _fake_tensors, _pickling, _settings
 
 NAME = "mydev"
 
@@ -54,6 +54,7 @@ def _register() -> None:
 
     torch._register_device_module(NAME, _device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
+    _accumulation.register(NAME)
     _fake_tensors.register(NAME)
     _pickling.register(NAME)
 

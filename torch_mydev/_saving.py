@@ -2,9 +2,6 @@
 
 import torch
 
-# A frame that runs this code is a call of a Python autograd Function.
-FUNCTION_APPLY = torch.autograd.Function.apply.__code__
-
 
 def plain_saving() -> torch.autograd.graph.saved_tensors_hooks:
     """A context in which tensors are saved as they are, out of sight of the caller's hooks."""

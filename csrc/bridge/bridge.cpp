@@ -46,7 +46,11 @@ void call_cpu_kernel(const c10::OperatorHandle& op, const Signature& signature, 
       convert_tensors(value, [&](at::Tensor tensor) {
         if (!tensor.is_privateuseone()) return tensor;
         layouts = layouts | (tensor.key_set() & kLayouts);
-        return call.lend(c10::MaybeOwned<at::Tensor>::owned(std::move(tensor)), argument->writes);
+        const bool requires_grad = signature.asks_requires_grad && tensor.requires_grad();
+        at::Tensor alias =
+            call.lend(c10::MaybeOwned<at::Tensor>::owned(std::move(tensor)), argument->writes);
+        if (requires_grad) alias.set_requires_grad(true);
+        return alias;
       });
     }
     ++argument;

@@ -18,8 +18,9 @@ constexpr DispatchKeySet kValueBits({DispatchKey::Conjugate, DispatchKey::Negati
 
 at::Tensor nested_on(c10::Storage storage, const at::Tensor& like) {
   const bool on_host = storage.device_type() == at::kCPU;
-  const DispatchKeySet keys(on_host ? DispatchKey::NestedTensorCPU
-                                    : DispatchKey::NestedTensorPrivateUse1);
+  const DispatchKeySet keys(
+      {on_host ? DispatchKey::NestedTensorCPU : DispatchKey::NestedTensorPrivateUse1,
+       DispatchKey::AutogradNestedTensor});
   // A nested tensor's shape is three CPU tensors, which must not hold on to device memory.
   const Redirect host_memory(std::nullopt);
   const auto* impl = at::native::get_nested_tensor_impl(like);
@@ -80,7 +81,10 @@ HostCall::~HostCall() {
   for (Loan& loan : loans_) {
     at::Tensor& alias = loan.alias;
     c10::TensorImpl* impl = alias.unsafeGetTensorImpl();
-    if (alias.use_count() != 1 || alias.weak_use_count() != 1 || !is_plain(alias)) continue;
+    if (alias.use_count() != 1 || alias.weak_use_count() != 1 || !is_plain(alias) ||
+        impl->autograd_meta() != nullptr) {
+      continue;
+    }
     impl->release_resources();  // Lets go of the storage.
     Spares<at::Tensor>::give(std::move(alias));
   }

@@ -75,7 +75,9 @@ bool is_generator(const c10::TypePtr& type) {
 }  // namespace
 
 Signature::Signature(const c10::OperatorHandle& op)
-    : name(c10::toString(op.operator_name())), result_count(op.schema().returns().size()) {
+    : name(c10::toString(op.operator_name())),
+      result_count(op.schema().returns().size()),
+      asks_requires_grad(name == "aten::_sparse_mm_reduce_impl") {
   const c10::FunctionSchema& schema = op.schema();
   if (schema.name() == "aten::index" || schema.name() == "aten::_index_put_impl_") {
     waits_ = Waits::kByIndices;

@@ -29,6 +29,8 @@ struct Signature {
   std::string name;
   std::vector<Argument> arguments;
   size_t result_count;
+  // Whether the kernel makes what backward needs only if an argument requires a gradient.
+  bool asks_requires_grad;
 
  private:
   enum class Waits { kNever, kByIndices, kWithoutOutputSize, kAlways };

@@ -1,6 +1,7 @@
 // On an accelerator, LSTM and GRU call fused cells that have no CPU kernel to bridge to. Each
 // forward leaves its activated gates in a workspace, side by side, for its backward.
 
+#include <ATen/OpMathType.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/sigmoid_backward.h>
@@ -100,11 +101,41 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> gru_cell_backward(const Tenso
           bias_gradient(grad_hidden, has_bias)};
 }
 
+// Widens a call's arguments, and notes the dtype that they would have given its results.
+struct CommonDtype {
+  std::optional<at::ScalarType> dtype;
+
+  Tensor widen(const Tensor& tensor) {
+    if (!tensor.defined()) return tensor;
+    dtype = dtype ? c10::promoteTypes(*dtype, tensor.scalar_type()) : tensor.scalar_type();
+    return tensor.to(at::toOpMathType(tensor.scalar_type()));
+  }
+  OptionalTensor widen(const OptionalTensor& tensor) { return widen(tensor.value_or(Tensor())); }
+  bool widen(bool flag) { return flag; }
+};
+
+// As on CUDA, a half-precision cell computes in float32 and rounds each result once.
+template <auto kCell>
+struct InOpMath;
+
+template <class Results, class... Arguments, Results (*kCell)(Arguments...)>
+struct InOpMath<kCell> {
+  static Results run(Arguments... arguments) {
+    CommonDtype common;
+    Results results = kCell(common.widen(arguments)...);
+    const auto round = [&](Tensor& result) {
+      if (result.defined()) result = result.to(*common.dtype);
+    };
+    std::apply([&](auto&... result) { (round(result), ...); }, results);
+    return results;
+  }
+};
+
 MYDEV_KERNELS(PrivateUse1, m) {
-  m.impl("_thnn_fused_lstm_cell", TORCH_FN(lstm_cell));
-  m.impl("_thnn_fused_lstm_cell_backward_impl", TORCH_FN(lstm_cell_backward));
-  m.impl("_thnn_fused_gru_cell", TORCH_FN(gru_cell));
-  m.impl("_thnn_fused_gru_cell_backward", TORCH_FN(gru_cell_backward));
+  m.impl("_thnn_fused_lstm_cell", TORCH_FN(InOpMath<lstm_cell>::run));
+  m.impl("_thnn_fused_lstm_cell_backward_impl", TORCH_FN(InOpMath<lstm_cell_backward>::run));
+  m.impl("_thnn_fused_gru_cell", TORCH_FN(InOpMath<gru_cell>::run));
+  m.impl("_thnn_fused_gru_cell_backward", TORCH_FN(InOpMath<gru_cell_backward>::run));
 }
 
 }  // namespace

@@ -90,12 +90,11 @@ at::Tensor& set_empty(at::Tensor& self) {
 // torch's own answer is no for a CPU and a device tensor. `param.data = t` would then raise, and
 // Module.to() would make new parameters, which unties shared weights.
 bool has_compatible_shallow_copy_type(const at::Tensor& self, const at::Tensor& from) {
-  const auto both_are = [&](c10::DispatchKey layout) {
-    return std::ranges::all_of(std::array{&self, &from}, [&](const at::Tensor* tensor) {
-      return tensor->key_set().has(layout) && (tensor->is_cpu() || tensor->is_privateuseone());
-    });
+  const auto is_dense = [](const at::Tensor& tensor) {
+    return tensor.key_set().has(c10::DispatchKey::Dense) &&
+           (tensor.is_cpu() || tensor.is_privateuseone());
   };
-  return both_are(c10::DispatchKey::Dense) || both_are(c10::DispatchKey::Sparse) ||
+  return (is_dense(self) && is_dense(from)) ||
          self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }
 

@@ -82,13 +82,10 @@ def test_inference_mode_leaves_later_calls_alone():
     assert x.cumsum_(0)._version == 1
 
 
-@pytest.mark.parametrize(
-    "op", [torch.Tensor.to_sparse, lambda x: torch.quantize_per_tensor(x, 1, 0, torch.qint8)]
-)
 @pytest.mark.filterwarnings("ignore")
-def test_results_that_are_not_dense_raise(op):
-    with pytest.raises(NotImplementedError, match="only dense tensors"):
-        op(torch.ones(2, device="mydev"))
+def test_quantized_results_raise():
+    with pytest.raises(NotImplementedError, match="no quantized"):
+        torch.quantize_per_tensor(torch.ones(2, device="mydev"), 1, 0, torch.qint8)
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@ import re
 import pytest
 
 from support import ROOT, run, run_python, run_tests
+from support.conformance import conformance
 from support.drivers import MINIMAL, build_driver
 from torch_mydev import _build, _extension
 
@@ -61,8 +62,12 @@ def test_driver_of_a_later_minor_version_loads_by_relative_path(tmp_path):
 
 def test_driver_with_only_the_required_slots_runs_every_op(tmp_path):
     # The fused ops' tests insist on the driver's kernels, which this one lacks.
-    suites = ["tests/bridge", "tests/ops", "tests/test_op_db.py", "tests/runtime/test_generator.py"]
-    run_tests(*suites, MYDEV_DRIVER=build_driver(tmp_path, MINIMAL))
+    suites = ["tests/bridge", "tests/ops", "tests/runtime/test_generator.py"]
+    driver = build_driver(tmp_path, MINIMAL)
+    run_tests(*suites, MYDEV_DRIVER=driver)
+    options = ["--quick", "--dtype", "float32", "--baseline", ROOT / "tests/known_failures.json"]
+    process, _ = conformance(tmp_path, *options, MYDEV_DRIVER=driver)
+    assert process.returncode == 0, process.stdout + process.stderr
 
 
 def test_host_driver_knows_nothing_of_torch():

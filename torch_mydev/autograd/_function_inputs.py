@@ -1,14 +1,37 @@
 """What a Python autograd Function's inputs were before it overwrote them."""
 
+import inspect
 import sys
-from collections.abc import Callable
-from types import FrameType
+import weakref
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch.autograd import Function, _get_sequence_nr
 from torch.overrides import TorchFunctionMode
 
-from torch_mydev._saving import FUNCTION_APPLY
+_forwards: weakref.WeakKeyDictionary[CodeType, bool] = weakref.WeakKeyDictionary()
+
+
+def _functions(base: type[Function] = Function) -> Iterator[type[Function]]:
+    for subclass in base.__subclasses__():
+        yield subclass
+        yield from _functions(subclass)
+
+
+def _is_forward(code: CodeType) -> bool:
+    """Function.apply leaves no Python frame to look for, so it is the forwards that are known."""
+    if code not in _forwards:
+        forwards = (inspect.unwrap(function.forward) for function in _functions())
+        _forwards[code] = any(getattr(forward, "__code__", None) == code for forward in forwards)
+    return _forwards[code]
+
+
+def _tensors_of(frame: FrameType) -> list[torch.Tensor]:
+    """Among its variables, which are its arguments for as long as it has not called torch."""
+    groups = (v if isinstance(v, tuple) else (v,) for v in frame.f_locals.values())
+    return [value for group in groups for value in group if isinstance(value, torch.Tensor)]
 
 
 def is_alias(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -23,6 +46,7 @@ class FunctionInputs(TorchFunctionMode):
         self._pack_hook = pack_hook
         self._may_miss_saves = False
         self._call: FrameType | None = None
+        self._next_node = -1
         self._inputs: list[tuple[torch.Tensor, int, torch.Tensor]] = []
 
     def __torch_function__(
@@ -30,7 +54,7 @@ class FunctionInputs(TorchFunctionMode):
     ) -> Any:
         # A Function's forward runs with autograd off.
         frame: FrameType | None = None if torch.is_grad_enabled() else sys._getframe(1)
-        while frame is not None and frame is not self._call and frame.f_code is not FUNCTION_APPLY:
+        while frame is not None and frame is not self._call and not _is_forward(frame.f_code):
             frame = frame.f_back
         if frame is not None and frame is not self._call and not self._is_within_call(frame):
             self._end_call()
@@ -39,12 +63,14 @@ class FunctionInputs(TorchFunctionMode):
             self._may_miss_saves = getattr(hook, "__func__", None) is not self._pack_hook
             self._inputs = [
                 (tensor, tensor._version, tensor.clone())
-                for tensor in frame.f_locals["args"]
+                for tensor in _tensors_of(frame)
                 # Autograd lets no Function overwrite a parameter.
-                if isinstance(tensor, torch.Tensor)
-                and not (tensor.is_leaf and tensor.requires_grad)
+                if not (tensor.is_leaf and tensor.requires_grad)
             ]
-        return func(*args, **(kwargs or {}))
+        result = func(*args, **(kwargs or {}))
+        if frame is not None:
+            self._next_node = _get_sequence_nr()
+        return result
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
@@ -67,7 +93,11 @@ class FunctionInputs(TorchFunctionMode):
 
     def before_overwrite(self, saved: torch.Tensor) -> torch.Tensor | None:
         """The old value, if the Function that is saving the tensor has overwritten it."""
-        for tensor, version, old in self._inputs if self._is_within_call(sys._getframe(1)) else []:
+        # A Function saves after its forward has returned, and before autograd makes another node.
+        is_its_save = _get_sequence_nr() == self._next_node or self._is_within_call(
+            sys._getframe(1)
+        )
+        for tensor, version, old in self._inputs if is_its_save else []:
             if tensor._version != version and is_alias(saved, tensor) and saved.is_set_to(tensor):
                 self._may_miss_saves = False  # The other hooks pass its saves on.
                 return old

@@ -9,8 +9,6 @@ from typing import Generic, TypeVar
 
 import torch
 
-from torch_mydev._saving import FUNCTION_APPLY
-
 Value = TypeVar("Value")
 _SAME_OP = {"aten::_safe_softmax": "aten::softmax", "aten::_softmax": "aten::softmax"}
 
@@ -22,9 +20,9 @@ def _aten_names() -> frozenset[str]:
 
 
 def _target(key: object) -> tuple[object, str]:
-    """What to look for (an op's full name, a Function, or a function's code), and its label."""
+    """What to look for (an op's full name, a Function's, or a function's code), and its label."""
     if isinstance(key, type) and issubclass(key, torch.autograd.Function):
-        return key, key.__name__
+        return key.__name__, key.__name__  # torch records a Function's call as an op of this name.
     if isinstance(key, torch._ops.OpOverload):
         key = key.overloadpacket
     if isinstance(key, torch._ops.OpOverloadPacket):
@@ -79,7 +77,8 @@ class OpKeys(Generic[Value]):
 
     def find(self, target: object) -> tuple[str, Value] | None:
         found = self.by_target.get(target)
-        if found is None and isinstance(target, str):  # A key covers its op's in-place form.
+        # A key covers its op's in-place form.
+        if found is None and isinstance(target, str) and "::" in target:
             return self.by_target.get(_SAME_OP.get(target) or target.removesuffix("_"))
         return found
 
@@ -89,5 +88,5 @@ def surroundings(ops: list[str], with_python: bool) -> Iterator[object]:
     yield from reversed(ops)
     frame = sys._getframe(1) if with_python else None
     while frame is not None:
-        yield frame.f_locals["cls"] if frame.f_code is FUNCTION_APPLY else frame.f_code
+        yield frame.f_code
         frame = frame.f_back

@@ -101,11 +101,12 @@ class _Context:
         return [self, *(self.outer.chain if self.outer else [])]
 
     def _choose(self, ops: list[str]) -> tuple[str, Policy | None]:
+        chain = self.chain
         for target in surroundings(ops, self.with_python):
-            for context in self.chain:
+            for context in chain:
                 if found := context.keys.find(target):
                     return found
-        default = next((c.default for c in self.chain if c.default is not None), None)
+        default = next((c.default for c in chain if c.default is not None), None)
         return ops[0].removeprefix("aten::") if ops else "(no op)", default
 
     def pack(self, tensor: torch.Tensor) -> Unpack:

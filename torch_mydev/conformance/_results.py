@@ -53,7 +53,8 @@ class Result:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Result":
-        return cls(**fields | {"case": Case.parse(fields["case"])})
+        others = {name: value for name, value in fields.items() if name != "case"}
+        return cls(Case.parse(fields["case"]), **others)
 
 
 @dataclass(frozen=True)

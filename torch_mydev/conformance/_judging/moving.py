@@ -25,12 +25,21 @@ class Mover:
     """Copies the tensors of a tree to a device, as leaves, and renames the devices in it.
 
     Unlike `.to()`, it keeps strides and offsets, and tensors that shared memory still do. With
-    `widen`, floating-point tensors and dtypes become 64 bits wide.
+    `widen`, floating-point tensors and dtypes become 64 bits wide. With a seed as `nudge`, each
+    value first moves by a few units in its last place.
     """
 
-    def __init__(self, device: torch.device, *, widen: bool = False, source: str = "cpu") -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        *,
+        widen: bool = False,
+        nudge: int | None = None,
+        source: str = "cpu",
+    ) -> None:
         self.device = device
         self._widen = widen
+        self._nudges = None if nudge is None else torch.Generator().manual_seed(nudge)
         self._source = source
         self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._made: set[int] = set()
@@ -46,7 +55,7 @@ class Mover:
         return id(tensor) in self._made
 
     def _move(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor) and value.device.type in ("cpu", self._source):
             if id(value) not in self._tensors:
                 copy = self._copy(value.detach()).requires_grad_(value.requires_grad)
                 self._tensors[id(value)] = (value, copy)  # The id is unique while the tensor lives.
@@ -81,6 +90,12 @@ class Mover:
         return self._storages[key].detach().as_strided(*geometry).detach()
 
     def _to(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._nudges and is_dense(tensor) and widest(tensor.dtype) != tensor.dtype:
+            units = torch.empty_like(tensor, dtype=torch.float64).uniform_(
+                -8, 8, generator=self._nudges
+            )
+            factors = 1 + units * torch.finfo(tensor.dtype).eps
+            tensor = (tensor.to(widest(tensor.dtype)) * factors).to(tensor.dtype)
         return tensor.to(self.device, self.dtype(tensor.dtype), copy=True)
 
 
@@ -99,8 +114,9 @@ def column_major(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def garbage(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    """Integers may be indices, so they get a value that a kernel survives reading by mistake."""
     is_inexact = dtype.is_floating_point or dtype.is_complex
-    return torch.full(shape, torch.nan if is_inexact else 93).to(dtype)
+    return torch.full(shape, torch.nan if is_inexact else 1).to(dtype)
 
 
 def _filled(layout: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

@@ -77,8 +77,8 @@ def _apart(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -
         return None
     at = int(apart.nonzero()[0])
     return (
-        f"element {at} lies in [{actual[:, at].min():.6g}, {actual[:, at].max():.6g}] on the device "
-        f"and in [{low[at]:.6g}, {high[at]:.6g}] on the CPU"
+        f"element {at} lies in [{actual[:, at].min():.6g}, {actual[:, at].max():.6g}] on the "
+        f"device, and in [{low[at]:.6g}, {high[at]:.6g}] on the CPU"
     )
 
 
@@ -92,7 +92,7 @@ def _other_quantiles(
     pooled = expected.flatten().sort().values
     marks = pooled[(_QUANTILES * (len(pooled) - 1)).long()]
     for sign, words in ((1, "at most"), (-1, "at least")):
-        # The slack keeps a value that many elements share on one side of the mark, however it rounds.
+        # With the slack, it does not matter how a value that many elements share is rounded.
         theirs = _shares(sign * expected, sign * marks)
         ours = _shares(sign * actual, sign * marks + tolerance.around(marks))
         error = ((theirs.var(0) + ours.var(0)) / len(ours)).sqrt()

@@ -11,7 +11,7 @@ import torch
 
 T = TypeVar("T")
 
-# A quick run spreads a few samples over the first of an entry, since the very first are often empty.
+# A quick run spreads a few samples over an entry's first, since the very first are often empty.
 _QUICK_SAMPLES = 5
 _QUICK_RANGE = 60
 
@@ -73,7 +73,7 @@ class Run:
         elif self._quick and len(numbered) > _QUICK_SAMPLES:
             last = len(numbered) - 1
             numbered = [numbered[i * last // (_QUICK_SAMPLES - 1)] for i in range(_QUICK_SAMPLES)]
-        for self.sample, sample in numbered:  # noqa: B020
+        for self.sample, sample in numbered:
             self.description = describe(sample)
             yield sample
 

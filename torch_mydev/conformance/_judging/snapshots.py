@@ -14,6 +14,10 @@ class Snapshot:
     device: torch.device | None = None
     values: torch.Tensor | None = None  # Dense, whatever the layout.
 
+    @property
+    def shape(self) -> object:
+        return self.traits.get("shape")
+
 
 @dataclass(frozen=True)
 class Anywhere:
@@ -48,7 +52,10 @@ def dense_pieces(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
 
 
 def _of_tensor(tensor: torch.Tensor) -> Snapshot:
-    pieces = dense_pieces(tensor.cpu())
+    if tensor.is_nested and tensor.layout == torch.strided:  # Only a contiguous one moves whole.
+        pieces = tuple(piece.cpu() for piece in tensor.unbind())
+    else:
+        pieces = dense_pieces(tensor.cpu())
     if tensor.is_nested:
         shape: object = [tuple(piece.shape) for piece in pieces]
         values = torch.cat([piece.reshape(-1) for piece in pieces] or [torch.empty(0)])

@@ -1,5 +1,6 @@
 """Runs the same code on the CPU and on the device, and compares what it yields."""
 
+import enum
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -13,14 +14,17 @@ from torch_mydev.conformance._judging.moving import Mover, is_dense, tensors_in
 from torch_mydev.conformance._judging.run import Run, Wrong
 from torch_mydev.conformance._judging.snapshots import Snapshot
 from torch_mydev.conformance._judging.tolerances import Tolerance
-from torch_mydev.conformance._judging.values import difference
+from torch_mydev.conformance._judging.values import References, difference
 
 # A trial takes its inputs through the mover, and yields outcomes with their names. Those that the
-# CPU gives before it raises are compared, so an op with no backward there still has its values judged.
+# CPU gives before it raises are compared, so an op with no backward has its values judged.
 Outcomes = Iterator[tuple[str, Any]]
 Trial = Callable[[Mover], Outcomes]
 
+Taken = dict[str, list[Snapshot]]
+
 _CPU = torch.device("cpu")
+_NEARBY_INPUTS = 8
 
 
 @dataclass(frozen=True)
@@ -30,48 +34,96 @@ class Rules:
     values_are_undefined: bool = False
 
 
-def compare(run: Run, trial: Trial, rules: Rules, variant: str | None = None) -> bool:
-    """Raises Wrong, or what the device raises. Returns whether the CPU could run the trial.
+class Kind(enum.Enum):
+    """What a trial turned out to be, on the CPU."""
+
+    REFUSED = enum.auto()
+    RANDOM = enum.auto()
+    DETERMINED = enum.auto()
+
+
+def compare(run: Run, trial: Trial, rules: Rules, variant: str | None = None) -> Kind:
+    """Raises Wrong, or what the device raises.
 
     A failure is named after the variant, or else after the outcome.
     """
     run.step("cpu")
     state = torch.get_rng_state()
-    expected = _until_error(trial, Mover(_CPU), run.cpu_refused)
+    expected = _on_cpu(trial, on_error=run.cpu_refused)
     if not expected:
-        return False
+        return Kind.REFUSED
     is_random = not torch.equal(state, torch.get_rng_state())
 
-    @functools.cache
-    def wide() -> dict[str, list[Snapshot]]:
-        return _until_error(trial, Mover(_CPU, widen=True), lambda error: None)
-
-    outcomes = trial(Mover(run.device))
+    outcomes, references = trial(Mover(run.device)), _References(trial, expected)
     for name, theirs in expected.items():
         run.step(variant or name)
         ours = snapshots.take(next(outcomes)[1])
         fault = _trait_fault(ours, theirs, run.device)
         if not fault and not is_random and not rules.values_are_undefined:
-            fault = _value_fault(ours, theirs, rules, lambda name=name: wide().get(name))  # type: ignore[misc]
+            fault = _value_fault(ours, theirs, rules, functools.partial(references.of, name))
         if fault:
             raise Wrong(f"{name}: {fault}" if variant else fault)
         run.compared += bool(theirs)
+    if not is_random:
+        return Kind.DETERMINED
 
-    if is_random:
-        on_device = functools.partial(_draw, trial, run.device, len(expected))
-        on_cpu = functools.partial(_draw, trial, _CPU, len(expected))
-        run.step(variant or "seeding")
-        if fault := randomness.seeding_fault(on_device, rules.override):
-            raise Wrong(fault)
-        run.step(variant or "distribution")
-        if fault := randomness.distribution_fault(on_device, on_cpu, rules.override):
-            raise Wrong(fault)
-    return True
+    on_device = functools.partial(_draw, trial, run.device, len(expected))
+    on_cpu = functools.partial(_draw, trial, _CPU, len(expected))
+    run.step(variant or "seeding")
+    if fault := randomness.seeding_fault(on_device, rules.override):
+        raise Wrong(fault)
+    run.step(variant or "distribution")
+    if fault := randomness.distribution_fault(on_device, on_cpu, rules.override):
+        raise Wrong(fault)
+    return Kind.RANDOM
+
+
+def compare_non_contiguous(run: Run, strided: Trial, plain: Trial, rules: Rules) -> None:
+    """The two trials have the same values in other layouts.
+
+    A few CPU kernels misread strides. A device need not copy that, so it also passes if it gives
+    for the strided inputs what the CPU gives for the plain ones.
+    """
+    try:
+        compare(run, strided, rules, "non-contiguous")
+    except Wrong as fault:
+        try:
+            compare(run, _either(plain, strided), rules, "non-contiguous")
+        except Wrong:
+            raise fault from None
+
+
+def _either(on_cpu: Trial, on_device: Trial) -> Trial:
+    return lambda move: (on_cpu if move.device == _CPU else on_device)(move)
+
+
+class _References:
+    """See Note [The wider reference]. Each is computed only when it is needed."""
+
+    def __init__(self, trial: Trial, expected: Taken) -> None:
+        self._expected = expected
+        self._run = functools.cache(functools.partial(_on_cpu, trial))
+
+    def of(self, name: str, index: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        def values_in(taken: Taken) -> torch.Tensor | None:
+            found, like = taken.get(name, []), self._expected[name]
+            fits = len(found) == len(like) and found[index].shape == like[index].shape
+            return found[index].values if fits else None
+
+        for nudge in (None, *range(_NEARBY_INPUTS)):
+            narrow = values_in(self._expected if nudge is None else self._run(nudge=nudge))
+            wide = values_in(self._run(nudge=nudge, widen=True))
+            if narrow is not None and wide is not None:
+                yield narrow, wide
+            elif nudge is None:
+                return
 
 
 def gradients(results: Any, sources: list[torch.Tensor], move: Mover, lay_out: Any = None) -> Any:
     """Of a fixed, weighted sum of the results. `lay_out` gives the weights their strides."""
     differentiable = [tensor for tensor in tensors_in(results) if tensor.requires_grad]
+    if any(tensor.is_nested and tensor.numel() == 0 for tensor in differentiable):
+        return ()  # torch's own backward crashes on the empty part of a split nested tensor.
     outputs = [piece for tensor in differentiable for piece in snapshots.dense_pieces(tensor)]
     sources = [tensor for tensor in sources if tensor.requires_grad]
     if not outputs or not sources:
@@ -85,11 +137,13 @@ def gradients(results: Any, sources: list[torch.Tensor], move: Mover, lay_out: A
 def aliasing(results: Any, inputs: list[torch.Tensor]) -> list[str]:
     """Says of each result which inputs it shares memory with."""
 
+    is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+
     def has_memory(tensor: torch.Tensor) -> bool:
         return is_dense(tensor) and tensor.numel() != 0
 
     shared = [
-        [i for i, t in enumerate(inputs) if has_memory(t) and torch._C._is_alias_of(t, result)]
+        [i for i, t in enumerate(inputs) if has_memory(t) and is_alias(t, result)]
         for result in filter(has_memory, tensors_in(results))
     ]
     return [f"a view of input {indices[0]}" if indices else "new memory" for indices in shared]
@@ -101,15 +155,16 @@ def _weights(output: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     return (torch.complex(*parts) if output.is_complex() else parts[0].clone()).to(output.dtype)
 
 
-def _until_error(
-    trial: Trial, move: Mover, on_error: Callable[[Exception], None]
-) -> dict[str, list[Snapshot]]:
+def _on_cpu(
+    trial: Trial, on_error: Callable[[Exception], None] | None = None, **options: Any
+) -> Taken:
     taken = {}
     try:
-        for name, outcome in trial(move):
+        for name, outcome in trial(Mover(_CPU, **options)):
             taken[name] = snapshots.take(outcome)
     except Exception as error:
-        on_error(error)
+        if on_error is not None:
+            on_error(error)
     return taken
 
 
@@ -140,19 +195,14 @@ def _value_fault(
     ours: list[Snapshot],
     theirs: list[Snapshot],
     rules: Rules,
-    wide: Callable[[], list[Snapshot] | None],
+    references: Callable[[int], References],
 ) -> str | None:
-    def wide_values(index: int) -> torch.Tensor | None:
-        taken = wide()
-        return taken[index].values if taken and len(taken) == len(theirs) else None
-
     for index, (actual, expected) in enumerate(zip(ours, theirs, strict=True)):
         if actual.values is None or expected.values is None:
             continue
         # A Python float is only as exact as the tensors that it came from.
         tolerance = rules.override.for_dtype(expected.traits.get("dtype", rules.dtype))
-        reference = functools.partial(wide_values, index)
-        if fault := difference(actual.values, expected.values, tolerance, reference):
+        if fault := difference(actual.values, expected.values, tolerance, references(index)):
             return _place(index, theirs) + fault
     return None
 

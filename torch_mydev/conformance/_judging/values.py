@@ -3,22 +3,23 @@
 Note [The wider reference]
 The CPU rounds too. So an element that is not close to the CPU's is then held against the same call
 in 64 bits. It may be as far from that as the tolerance allows, plus twice the most by which the CPU
-itself exceeds the tolerance anywhere in the tensor. Where the CPU rounds well, that adds nothing.
+itself exceeds the tolerance in that tensor. The CPU may be lucky, so its excess is also measured
+on inputs that differ in their last bits. Where the CPU rounds well, none of this adds anything.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterable
 
 import torch
 
 from torch_mydev.conformance._judging.moving import widest
 from torch_mydev.conformance._judging.tolerances import Tolerance
 
+# The CPU's result in the dtype under test and in 64 bits: for the inputs, then for nearby ones.
+References = Iterable[tuple[torch.Tensor, torch.Tensor]]
+
 
 def difference(
-    actual: torch.Tensor,
-    expected: torch.Tensor,
-    tolerance: Tolerance,
-    wide_reference: Callable[[], torch.Tensor | None] = lambda: None,
+    actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, references: References = ()
 ) -> str | None:
     """Describes how they differ, if they do. Both have one dtype and shape."""
     dtype = expected.dtype
@@ -26,13 +27,17 @@ def difference(
     if torch.equal(actual, expected):
         return None
     wrong = ~_close(actual, expected, tolerance)
-    wide = wide_reference() if wrong.any() and widest(dtype) != dtype else None
-    if wide is not None and wide.shape == expected.shape:
-        wide = wide.to(expected.dtype)
-        excess = (expected - wide).abs() - tolerance.around(wide)
-        allowance = 2 * float(excess.nan_to_num(0, 0, 0).max().clamp(min=0))
-        wrong &= ~_close(actual, wide, Tolerance(tolerance.rtol, tolerance.atol + allowance))
-        wrong &= ~_close(actual, comparable(wide.to(dtype)), tolerance)  # It may overflow.
+    exact = None
+    for narrow, wide in references if wrong.any() and widest(dtype) != dtype else ():
+        narrow, wide = comparable(narrow), comparable(wide)
+        if exact is None:
+            exact = wide
+            wrong &= ~_close(actual, comparable(exact.to(dtype)), tolerance)  # It may overflow.
+        excess = ((narrow - wide).abs() - tolerance.around(wide)).nan_to_num(0, 0, 0).max()
+        allowed = Tolerance(tolerance.rtol, tolerance.atol + 2 * max(0, float(excess)))
+        wrong &= ~_close(actual, exact, allowed)
+        if not wrong.any():
+            break
     if not wrong.any():
         return None
 

@@ -9,7 +9,8 @@ from torch_mydev.conformance._results import Report, rate
 
 
 def render(report: Report, baseline: Baseline) -> str:
-    data = report.to_json() | {"title": title(report), "rate": rate(report.results)}
+    data = report.to_json()
+    data.update(title=title(report), rate=rate(report.results))
     for fields, result in zip(data["results"], report.results, strict=True):
         if result.failed and baseline.knows(result):
             fields["known"] = True

@@ -37,7 +37,7 @@ def usable_cores() -> int:
 
 class _Worker:
     def __init__(self, target: Target, settings: Settings) -> None:
-        self._log = tempfile.TemporaryFile(mode="a+b")  # noqa: SIM115
+        self._log = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self._place = tempfile.TemporaryFile()  # noqa: SIM115
         (requests, to_worker), (from_worker, answers) = os.pipe(), os.pipe()
         channels = {"requests": requests, "answers": answers, "place": self._place.fileno()}
@@ -62,6 +62,7 @@ class _Worker:
 
     def ask(self, request: dict[str, Any]) -> None:
         self._log.truncate(0)
+        self._log.seek(0)  # The worker shares this position.
         self._place.truncate(0)
         self._asked_at = time.monotonic()
         with contextlib.suppress(BrokenPipeError):  # hear() tells why.

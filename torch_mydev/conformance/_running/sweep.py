@@ -32,7 +32,9 @@ class Selection:
 
 
 @contextlib.contextmanager
-def sweep(target: Target, selection: Selection, settings: Settings, fresh: bool) -> Iterator[Report]:
+def sweep(
+    target: Target, selection: Selection, settings: Settings, fresh: bool
+) -> Iterator[Report]:
     """Until the block has ended well, the results are kept for the same command to resume from."""
     start = time.monotonic()
     with contextlib.closing(Pool(target, settings)) as pool:
@@ -41,7 +43,9 @@ def sweep(target: Target, selection: Selection, settings: Settings, fresh: bool)
         cases = list(filter(selection.matches, listed))
         if not cases:
             raise ValueError("no case matches --suite, --dtype and -k")
-        journal = _open_journal((target, selection, settings.quick, settings.timeout), backend, fresh)
+        journal = _open_journal(
+            (target, selection, settings.quick, settings.timeout), backend, fresh
+        )
         results = dict(journal.results) if journal else {}
         if results:
             _say(f"resuming after {len(results)} of {len(cases)} cases; --fresh starts over")

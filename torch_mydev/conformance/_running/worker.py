@@ -78,8 +78,8 @@ def main() -> None:
     settings = json.loads(sys.argv.pop())
     for channel in ("requests", "answers", "place"):
         os.set_inheritable(settings[channel], False)
-    faulthandler.enable()
-    faulthandler.register(signal.SIGALRM, chain=True)
+    faulthandler.enable(all_threads=False)
+    faulthandler.register(signal.SIGALRM, all_threads=False, chain=True)
     worker = _Worker(settings)
     with open(settings["requests"]) as requests, open(settings["answers"], "w") as answers:
         for line in requests:
@@ -95,7 +95,7 @@ def _find_device(name: str | None) -> torch.device:
     except Exception as error:
         hint = "name the package that registers it with --module"
         sys.exit(f"can't copy a tensor to the device and back ({first_line(error)}); {hint}")
-    return device
+    return Run(device).device
 
 
 def _place(run: Run) -> dict[str, Any]:

@@ -58,6 +58,8 @@ def _dtype_names(entry: Entry) -> list[str]:
 
 def _quick_dtypes(name: str, dtypes: list[str]) -> list[str]:
     """float32 and one more, which differs from entry to entry, but not from run to run."""
+    if "@" in name and "float32" in dtypes:  # Other layouts than dense are slower.
+        return ["float32"]
     others = [dtype for dtype in dtypes if dtype != "float32"]
     other = others[zlib.crc32(name.encode()) % len(others)] if others else None
     return [dtype for dtype in dtypes if dtype in ("float32", other)]

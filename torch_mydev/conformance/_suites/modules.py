@@ -14,7 +14,14 @@ from torch_mydev.conformance._judging.describing import describe_call
 from torch_mydev.conformance._judging.moving import Mover, is_dense, tensors_in, with_gaps
 from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._judging.tolerances import override_in
-from torch_mydev.conformance._judging.trials import Outcomes, Rules, compare, gradients
+from torch_mydev.conformance._judging.trials import (
+    Kind,
+    Outcomes,
+    Rules,
+    compare,
+    compare_non_contiguous,
+    gradients,
+)
 from torch_mydev.conformance._suites import Entry
 from torch_mydev.conformance._suites.errors import check_error
 
@@ -46,10 +53,11 @@ def _check_module(info: ModuleInfo, run: Run, dtype: torch.dtype) -> None:
         except Exception as error:
             run.cpu_refused(error)
             continue
-        if not compare(run, functools.partial(_forward_and_backward, module, given), rules):
+        plain = functools.partial(_forward_and_backward, module, given)
+        if compare(run, plain, rules) == Kind.REFUSED:
             continue
-        trial = functools.partial(_forward_and_backward, module, _non_contiguous(given))
-        compare(run, trial, rules, "non-contiguous")
+        strided = functools.partial(_forward_and_backward, module, _non_contiguous(given))
+        compare_non_contiguous(run, strided, plain, rules)
         if not training or not info.train_and_eval_differ:
             compare(run, functools.partial(_infer, module, given), rules, "inference")
 
@@ -127,5 +135,7 @@ def _describe(sample_and_mode: tuple[Any, bool]) -> str:
     made, called = sample.constructor_input, sample.forward_input
     mode = "" if training else ".eval()"
     return (
-        describe_call(*made.args, **made.kwargs) + mode + describe_call(*called.args, **called.kwargs)
+        describe_call(*made.args, **made.kwargs)
+        + mode
+        + describe_call(*called.args, **called.kwargs)
     )

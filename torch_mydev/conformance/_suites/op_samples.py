@@ -85,7 +85,7 @@ def _sparse(
     maker = getattr(op, f"sample_inputs_{str(layout).removeprefix('torch.')}_func")
     if maker.__name__ != "_sample_inputs_unspecified":
         torch.manual_seed(0)
-        yield from list(op.sample_inputs_sparse(layout, "cpu", dtype, requires_grad=requires_grad))
+        yield from op.sample_inputs_sparse(layout, "cpu", dtype, requires_grad=requires_grad)
         return
 
     least_dims = 1 if layout == torch.sparse_coo else 2

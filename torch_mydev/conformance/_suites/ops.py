@@ -19,12 +19,20 @@ from torch_mydev.conformance._judging.moving import (
     tensors_in,
     with_gaps,
 )
-from torch_mydev.conformance._judging.run import Run
+from torch_mydev.conformance._judging.run import Run, Wrong
 from torch_mydev.conformance._judging.tolerances import override_in
-from torch_mydev.conformance._judging.trials import Outcomes, Rules, aliasing, compare, gradients
+from torch_mydev.conformance._judging.trials import (
+    Kind,
+    Outcomes,
+    Rules,
+    aliasing,
+    compare,
+    compare_non_contiguous,
+    gradients,
+)
 from torch_mydev.conformance._suites import Entry
 from torch_mydev.conformance._suites.errors import check_error
-from torch_mydev.conformance._suites.op_freedoms import up_to_freedom
+from torch_mydev.conformance._suites.op_freedoms import invariant_of
 from torch_mydev.conformance._suites.op_samples import Samples, arguments, layouts_of, transformed
 
 LayOut = Callable[[torch.Tensor], torch.Tensor]
@@ -52,25 +60,35 @@ def _check_op(op: OpInfo, make: Samples, dense: bool, run: Run, dtype: torch.dty
 
 
 def _check_sample(op: OpInfo, sample: SampleInput, dense: bool, rules: Rules, run: Run) -> None:
-    def check(variant: str | None, trial: Callable[..., Outcomes], *given: Any) -> bool:
-        return up_to_freedom(op, functools.partial(trial, op, *given), run, rules, variant)
-
-    if not check(None, _call, sample, None):
-        return
+    plain = functools.partial(_call, op, sample, None)
+    try:
+        kind = compare(run, plain, rules)
+    except Wrong:
+        # The device may have made another of the choices that the op leaves to it.
+        invariant = invariant_of(op, sample)
+        if invariant is None:
+            raise
+        op = invariant
+        plain = functools.partial(_call, op, sample, None)
+        kind = compare(run, plain, rules)
     number = run.sample or 0
+    # Judging a distribution takes dozens of calls.
+    if kind == Kind.REFUSED or (kind == Kind.RANDOM and number % 5 != 0):
+        return
+
     if dense and tensors_in(arguments(sample)):
         lay_out = (with_gaps, column_major)[number % 2]
         strided = transformed(sample, lambda t: lay_out(t) if is_dense(t) else t)
-        check("non-contiguous", _call, strided, lay_out)
+        compare_non_contiguous(run, functools.partial(_call, op, strided, lay_out), plain, rules)
 
     constant = transformed(sample, torch.Tensor.detach)
     if op.inplace_variant is not None and not sample.broadcasts_input:
-        check("in-place", _call_in_place, constant)
+        compare(run, functools.partial(_call_in_place, op, constant), rules, "in-place")
     if op.supports_out:
         # Every kind of `out` for the first samples, and one in turn for the rest.
         for make_out in _OUT_KINDS if number < 2 else [_OUT_KINDS[number % len(_OUT_KINDS)]]:
             if (out := _out_for(op, constant, make_out)) is not None:
-                check("out=", _call_with_out, constant, out)
+                compare(run, functools.partial(_call_with_out, op, constant, out), rules, "out=")
 
 
 def _moved(op: OpInfo, sample: SampleInput, move: Mover) -> tuple[list[Any], dict[str, Any]]:

@@ -63,7 +63,8 @@ def _descend(
 ) -> Outcomes:
     kwargs, is_sparse = sample
     parameters, targets = move((starts, targets))
-    optimizer = info.optim_cls(parameters, **copy.deepcopy(kwargs))
+    construct: Any = info.optim_cls
+    optimizer = construct(parameters, **copy.deepcopy(kwargs))
 
     def closure() -> torch.Tensor:
         """Half the squared distance to the targets, and its gradient."""

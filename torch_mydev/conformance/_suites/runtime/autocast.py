@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,12 @@ from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._suites.runtime import check, counting, expect_same
 
 _LOWER = (torch.float16, torch.bfloat16)
+_PRODUCTS: list[Callable[..., torch.Tensor]] = [
+    torch.bmm,
+    torch.matmul,
+    F.conv1d,
+    lambda a, b: F.linear(a, b[0]),
+]
 
 
 @contextlib.contextmanager
@@ -30,7 +36,7 @@ def _autocast(run: Run, dtype: torch.dtype) -> Iterator[None]:
 def lowers_products(run: Run, dtype: torch.dtype) -> None:
     host = counting(torch.float32, 1, 4, 4)
     there = host.to(run.device)
-    for op in (torch.bmm, torch.matmul, F.conv1d, lambda a, b: F.linear(a, b[0])):
+    for op in _PRODUCTS:
         with _autocast(run, dtype):
             result = op(there, there)
         expect_same(run, "a product under autocast", result, op(host, host).to(dtype), exact=False)

@@ -40,7 +40,9 @@ def orders_streams(run: Run) -> None:
         event.record(producer)
         consumer.wait_event(event)
         with consumer:
-            expect_same(run, "a result after wait_event()", value.clone(), torch.full((64,), number))
+            expect_same(
+                run, "a result after wait_event()", value.clone(), torch.full((64,), number)
+            )
 
 
 @check()

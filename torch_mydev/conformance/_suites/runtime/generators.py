@@ -29,7 +29,9 @@ def apart_from_the_cpu(run: Run) -> None:
     _draw(run)
     F.dropout(torch.ones(16, device=run.device))
     torch.randperm(16, device=run.device)
-    run.expect(torch.equal(state, torch.get_rng_state()), "device ops draw from the CPU's generator")
+    run.expect(
+        torch.equal(state, torch.get_rng_state()), "device ops draw from the CPU's generator"
+    )
 
 
 @check()

@@ -16,7 +16,9 @@ def current(run: Run) -> None:
     with side:
         inside = torch.accelerator.current_stream(run.device)
     run.expect(inside == side, "entering a stream does not make it current")
-    run.expect(torch.accelerator.current_stream(run.device) == first, "leaving one does not undo it")
+    run.expect(
+        torch.accelerator.current_stream(run.device) == first, "leaving one does not undo it"
+    )
 
 
 @check()

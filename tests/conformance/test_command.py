@@ -1,0 +1,132 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from support.conformance import COMMAND, conformance
+from torch_mydev import _cli
+
+RUNTIME = ("--suite", "runtime", "--jobs", "1")
+
+
+def test_another_backend_gets_the_slot_and_a_grade(tmp_path):
+    process, results = conformance(
+        tmp_path,
+        *("--module", "toy", *RUNTIME, "--dtype", " Torch.Float32, bf16"),
+        *("-k", "COPIES.round_trip, *.strided"),
+        MYDEV_AUTOLOAD=1,
+    )
+    assert {case: result["verdict"] for case, result in results.items()} == {
+        "runtime/copies.round_trip/float32": "pass",
+        "runtime/copies.round_trip/bfloat16": "pass",
+        "runtime/copies.strided/float32": "unsupported",
+        "runtime/copies.strided/bfloat16": "unsupported",
+    }, process.stderr
+    assert "toy:0 on torch" in process.stdout
+    assert process.returncode == 1
+
+
+def test_with_a_baseline_only_new_failures_count(tmp_path):
+    options = ("--module", "toy", "--device", "toy", *RUNTIME, "-k", "copies.strided")
+    conformance(tmp_path, *options, "--dtype", "int8")
+    (tmp_path / "report.json").rename(tmp_path / "old.json")
+
+    same, _ = conformance(tmp_path, *options, "--dtype", "int8", "--baseline", "old.json")
+    assert (same.returncode, "0 new, 1 known" in same.stdout) == (0, True)
+    more, _ = conformance(tmp_path, *options, "--dtype", "int8,int16", "--baseline", "old.json")
+    assert (more.returncode, "1 new, 1 known" in more.stdout) == (1, True)
+    assert "strided/int16" in more.stdout
+    assert "strided/int8" not in more.stdout
+
+
+WAITS_AT_A_GATE = """
+import os, pathlib, time, torch, torch_mydev
+
+def record_stream(tensor, stream):
+    pathlib.Path("waiting").write_text(str(os.getpid()))
+    while not os.path.exists("open"):
+        time.sleep(0.05)
+    raise NotImplementedError
+
+library = torch.library.Library("aten", "IMPL")
+library.impl("record_stream", record_stream, "PrivateUse1", allow_override=True)
+"""
+
+
+@pytest.mark.parametrize("backend_changes", [False, True])
+def test_resumes_after_ctrl_c_unless_the_backend_changed(tmp_path, backend_changes):
+    (tmp_path / "gated.py").write_text(WAITS_AT_A_GATE)
+    options = ("--module", "gated", *RUNTIME, "-k", "streams.")
+    process = subprocess.Popen(
+        [*COMMAND, "--json", "report.json", *options],
+        cwd=tmp_path,
+        env=os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")},
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    waiting = tmp_path / "waiting"
+    while not (waiting.exists() and waiting.read_text()):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.05)
+    process.send_signal(signal.SIGINT)
+    assert "the same command resumes" in process.communicate()[1]
+    assert process.returncode == 130
+    assert not (tmp_path / "report.json").exists()
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(waiting.read_text()), 0)
+
+    (tmp_path / "open").touch()
+    if backend_changes:
+        (tmp_path / "gated.py").write_text("import torch_mydev")
+    again, results = conformance(tmp_path, *options)
+    assert ("resuming after 4 of 6 cases" in again.stderr) != backend_changes
+    assert ("the backend has changed" in again.stderr) == backend_changes
+    verdicts = [result["verdict"] for result in results.values()]
+    assert verdicts == [*["pass"] * 4, "pass" if backend_changes else "unsupported", "pass"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--module", "absent"], "No module named 'absent'"),
+        (["--device", "npu"], "name the package that registers it with --module"),
+        (["-k", "nonesuch"], "no case matches"),
+        (["--device", "cpu", "-k", "pinning"], "every case was skipped"),
+    ],
+)
+def test_a_run_that_grades_nothing_is_no_success(tmp_path, arguments, words):
+    process, _ = conformance(tmp_path, *RUNTIME, *arguments)
+    assert process.returncode == 2
+    assert words in process.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--suite", "ops,layers"], "'layers' is not one of ops, modules"),
+        (["--dtype", "float31"], "'float31' is not a dtype"),
+        (["--dtype", "tensor"], "'tensor' is not a dtype"),
+        (["--jobs", "0"], "not a whole number of 1 or more"),
+        (["--module", "os; print(1)"], "not a name that Python can import"),
+        (["--baseline", "absent.json"], "can't read the baseline absent.json"),
+        (["--html", "."], "can't write --html ."),
+        (["--json", "a", "--junit", "./a"], "the same file"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_work(tmp_path, monkeypatch, capsys, arguments, words):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["mydev", "conformance", *arguments])
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    with pytest.raises(SystemExit, match="2"):
+        sys.exit(_cli.main())
+    assert words in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_known_failures_of_mydev_have_reasons(pytestconfig):
+    known = json.loads((pytestconfig.rootpath / "tests/known_failures.json").read_text())
+    assert [result for result in known["results"] if not result.get("message")] == []

@@ -1,0 +1,106 @@
+"""The HTML report, in a real browser."""
+
+import os
+import shutil
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+from selenium.webdriver.common.keys import Keys
+from selenium.webdriver.support.select import Select
+
+from support.conformance import example_report
+from torch_mydev.conformance._baseline import Baseline
+from torch_mydev.conformance._reports import html
+
+pytestmark = pytest.mark.slow
+REPORT = example_report()
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    program, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    assert program and driver, "install chromium and its driver (Debian: chromium-driver)"
+    options = webdriver.ChromeOptions()
+    options.binary_location = program
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync disable-dev-shm-usage window-size=1200,800"
+    for flag in flags.split() + (["no-sandbox"] if os.geteuid() == 0 else []):
+        options.add_argument(f"--{flag}")
+    options.add_argument(f"--user-data-dir={tmp_path_factory.mktemp('profile')}")
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as started:
+        yield started
+
+
+@pytest.fixture
+def page(browser, tmp_path):
+    known = REPORT.results[3]
+    (tmp_path / "report.html").write_text(html.render(REPORT, Baseline({known.case: known})))
+    browser.get((tmp_path / "report.html").as_uri())
+    yield browser
+    # An error in the script would be here, and so would a request that the page's policy refused.
+    assert browser.get_log("browser") == []
+
+
+def find(page, selector):
+    return page.find_element(By.CSS_SELECTOR, selector)
+
+
+def grid(page):
+    return [
+        [cell.text for cell in row.find_elements(By.CSS_SELECTOR, "th, td")]
+        for row in page.find_elements(By.CSS_SELECTOR, "tr")
+    ]
+
+
+def names(page):
+    return [row[0] for row in grid(page)[1:]]
+
+
+def test_grid_has_a_row_an_entry_and_a_column_a_dtype(page):
+    assert "2 of 7 cases pass (28.57%)" in find(page, "#summary").text
+    assert grid(page) == [
+        ["8 shown", "int64", "bfloat16", "float32", "any"],
+        ["ops/add", "✓", "✗", "✓", ""],
+        ["ops/mm", "", "", "U", ""],
+        ["ops/sort", "", "", "E", ""],
+        ["modules/nn.LSTM", "", "", "C", ""],
+        ["optim/Adam", "", "", "T", ""],
+        ["runtime/devices.two_devices", "", "", "", "\N{EN DASH}"],
+    ]
+
+
+def test_search_finds_names_and_messages(page):
+    search = find(page, "#search")
+    search.send_keys(" lstm", Keys.ENTER)
+    assert names(page) == ["modules/nn.LSTM"]
+    search.send_keys(Keys.BACKSPACE * 5, "Elements ADD")
+    assert grid(page) == [["1 shown", "bfloat16"], ["ops/add", "✗"]]
+    search.send_keys("(")
+    assert (names(page), find(page, "#empty").is_displayed()) == ([], True)
+
+
+def test_filters_combine(page):
+    Select(find(page, "#suite")).select_by_visible_text("ops")
+    assert names(page) == ["ops/add", "ops/mm", "ops/sort"]
+    Select(find(page, "#dtype")).select_by_visible_text("float32")
+    find(page, "#show-pass").click()
+    assert names(page) == ["ops/mm", "ops/sort"]
+    find(page, "#new").click()
+    assert names(page) == ["ops/sort"]
+
+
+def test_a_cell_shows_its_details_and_markup_stays_text(page):
+    find(page, "td .error").click()
+    details = find(page, "#details")
+    texts = [block.get_property("innerHTML") for block in details.find_elements(By.TAG_NAME, "h2")]
+    assert texts == ["ops/sort/float32"]
+    starts = page.execute_script(
+        "return [...document.querySelectorAll('pre')].map((pre) => pre.textContent.slice(0, 24))"
+    )
+    assert starts == ["(x)", "</script><!-- <img src=x", "print(1)\n"]
+    assert page.find_elements(By.TAG_NAME, "img") == []
+    assert page.title == "Conformance of toy:0 on torch 2.13.0"
+    find(page, "#details button").click()
+    assert not details.is_displayed()

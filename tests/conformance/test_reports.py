@@ -1,0 +1,81 @@
+import dataclasses
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from support.conformance import example_report
+from torch_mydev.conformance._baseline import Baseline, read_baseline
+from torch_mydev.conformance._reports import json_report, junit, terminal
+from torch_mydev.conformance._results import Case, Result, rate
+
+REPORT = example_report()
+TEXT = json_report.render(REPORT, Baseline())
+WRONG = REPORT.results[2]
+
+
+def test_json_holds_every_result_and_its_version():
+    data = json.loads(TEXT)
+    assert (data["format"], data["version"]) == ("torch-mydev conformance", 1)
+    assert list(map(Result.from_json, data["results"])) == REPORT.results
+    assert (data["counts"]["pass"], sum(data["counts"].values())) == (2, 8)
+
+
+def test_a_stored_report_of_version_1_opens():
+    baseline = read_baseline(Path(__file__).with_name("report_v1.json"))
+    assert [result.failed for result in REPORT.results] == list(map(baseline.knows, REPORT.results))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_baseline_as_other_tools_save_it(tmp_path, encoding):
+    text = "\r\n" + TEXT.replace("\n", "\r\n").replace('"wrong",', '" Wrong",') + "\r\n"
+    (tmp_path / "old.json").write_bytes(text.encode(encoding))
+    assert not any(map(read_baseline(tmp_path / "old.json").is_new_failure, REPORT.results))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("", "is not JSON"),
+        (TEXT[:200], "is not JSON"),
+        ("[]", "make one with --json"),
+        (TEXT.replace('"version": 1', '"version": 2'), "its version is 2"),
+        (TEXT.replace('"results"', '"cases"'), 'no list of "results"'),
+        (TEXT.replace('"verdict": "wrong"', '"verdict": "bad"'), "ops/add/bfloat16 is 'bad'"),
+        (TEXT.replace("ops/mm/float32", "mm"), '"mm" is not a case'),
+    ],
+)
+def test_unusable_baseline_names_the_cause(tmp_path, text, words):
+    (tmp_path / "old.json").write_text(text)
+    with pytest.raises(ValueError, match=f"old.json.*{words}"):
+        read_baseline(tmp_path / "old.json")
+
+
+def test_a_known_case_that_fails_in_another_way_is_new():
+    baseline = Baseline({WRONG.case: WRONG})
+    assert not baseline.is_new_failure(dataclasses.replace(WRONG, sample=7, message="other"))
+    assert baseline.is_new_failure(dataclasses.replace(WRONG, verdict="crash"))
+    assert baseline.is_new_failure(dataclasses.replace(WRONG, check="gradients"))
+
+
+def test_summary_counts_known_failures_in_the_rate():
+    fixed = Result(Case.parse("ops/add/int64"), "wrong")
+    lines = terminal.render(REPORT, Baseline({WRONG.case: WRONG, fixed.case: fixed})).splitlines()
+    assert lines[0] == "crash: modules/nn.LSTM/float32 (values, sample 2)"
+    assert lines[-3].split() == ["all", "2", "1", "1", "1", "1", "1", "1", "28.57%"]
+    assert lines[-2:] == ["against the baseline: 4 new, 1 known, 1 fixed", "fixed: ops/add/int64"]
+
+
+def test_one_failure_in_many_is_not_100_percent():
+    assert rate([REPORT.results[0]] * 99_999 + [WRONG]) == "99.99%"
+
+
+def test_junit_is_well_formed_whatever_the_messages_hold():
+    root = ElementTree.fromstring(junit.render(REPORT, Baseline({WRONG.case: WRONG})).encode())
+    totals = {name: int(root.get(name)) for name in ("tests", "failures", "errors", "skipped")}
+    assert totals == {"tests": 8, "failures": 1, "errors": 3, "skipped": 2}
+    error = root.find("testsuite[@name='ops']/testcase[@name='sort/float32']/error")
+    assert "</script><!-- <img src=x" in error.text
+    assert error.text.endswith("print(1)\n")
+    assert "known failure" in root.find(".//testcase[@name='add/bfloat16']/skipped").get("message")
