@@ -120,8 +120,12 @@ void HostCall::write_back() {
     if (!writes) continue;
     const at::Tensor& tensor = *device;
     if (is_sparse(tensor)) {
-      // The members that the kernel kept have loans of their own. It may have put in new ones.
-      assign_sparse(tensor, alias, [&](const at::Tensor& member) { return adopt(member); });
+      // The kernel may have put in new members, on new memory or on that of the old ones.
+      assign_sparse(tensor, alias, [&](const at::Tensor& member) {
+        at::Tensor adopted = adopt(member);
+        memory_.write_back(adopted, member);
+        return adopted;
+      });
       continue;
     }
     c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();

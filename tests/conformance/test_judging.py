@@ -60,7 +60,17 @@ def test_values_that_differ(actual, expected):
     ],
 )
 def test_distributions_against_a_standard_normal(draw, fault):
-    found = randomness.distribution_fault(lambda: [draw()], lambda: [torch.randn(50)], Tolerance())
+    def seeded(function):
+        def seed_and_draw(seed):
+            if seed is not None:
+                torch.manual_seed(seed)
+            return [function()]
+
+        return seed_and_draw
+
+    found = randomness.distribution_fault(
+        seeded(draw), seeded(lambda: torch.randn(50)), Tolerance()
+    )
     assert found is None if fault is None else fault in found
 
 

@@ -119,3 +119,12 @@ def test_channels_last_network_compiles(dynamic):
 
     torch.compiler.reset()
     assert_same_as_cpu(forward, data(2, 6, 6, 3).permute(0, 3, 1, 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_lstm_cell_rounds_once(dtype):
+    gates, state = torch.randn(2, 64, 32).to(dtype), torch.randn(64, 8).to(dtype)
+    hy, cy, _ = torch.ops.aten._thnn_fused_lstm_cell(*gates.mydev(), state.mydev())
+    into, forget, cell, out = gates.double().sum(0).chunk(4, 1)
+    expected = forget.sigmoid() * state + into.sigmoid() * cell.tanh()
+    assert_matches([hy, cy], [(out.sigmoid() * expected.tanh()).to(dtype), expected.to(dtype)])

@@ -8,6 +8,7 @@ import torch
 from torch import mydev
 
 from support import ROOT
+from support.torch_versions import CONTEXT_MANAGERS, LATER_CUDA_NAMES
 
 
 def listed(heading):
@@ -18,6 +19,7 @@ def listed(heading):
 
 
 CUDA = {*torch.cuda.__all__, "AcceleratorError", "OutOfMemoryError", "gds", "green_contexts"}
+CUDA |= LATER_CUDA_NAMES
 
 
 def test_every_name_of_torch_cuda_is_implemented_or_has_a_reason():
@@ -31,18 +33,18 @@ def test_every_name_of_torch_accelerator_is_listed():
     assert sorted(listed("torch.accelerator")) == sorted(torch.accelerator.__all__)
 
 
-@pytest.mark.parametrize("name", sorted(CUDA & set(mydev.__all__)))
+@pytest.mark.parametrize("name", sorted(CUDA & set(mydev.__all__) & set(dir(torch.cuda))))
 def test_functions_take_cudas_arguments(name):
     theirs, ours = getattr(torch.cuda, name), getattr(mydev, name)
-    if not inspect.isfunction(theirs):
+    if not inspect.isfunction(theirs) and name not in CONTEXT_MANAGERS:
         assert (inspect.isclass(ours), inspect.ismodule(ours)) == (
             inspect.isclass(theirs),
             inspect.ismodule(theirs),
         )
     else:
-        assert list(inspect.signature(ours).parameters) == list(
-            inspect.signature(theirs).parameters
-        )
+        # Ours are those of the newest torch, which adds arguments at the end.
+        expected = list(inspect.signature(theirs).parameters)
+        assert list(inspect.signature(ours).parameters)[: len(expected)] == expected
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from support import run_python
+from support.torch_versions import loads_old_format_weights_only
 
 VALUES = torch.arange(6.0)
 
@@ -23,8 +24,11 @@ def assert_restored(restored, device):
     assert restored["view"].tolist() == [-1, -3, -5]
 
 
-@pytest.mark.parametrize("weights_only", [True, False])
-@pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.parametrize(
+    ("zipped", "weights_only"),
+    [(True, True), (True, False), (False, False)]
+    + [(False, True)] * loads_old_format_weights_only(),
+)
 @pytest.mark.parametrize(
     ("location", "device"),
     [

@@ -163,3 +163,18 @@ def test_queued_error_of_a_side_stream_surfaces_on_another():
     mydev.current_stream().wait_stream(side)
     with pytest.raises(IndexError, match="cross_entropy: target 3"):
         loss.item()
+
+
+def test_execute_on_streams_forks_and_joins():
+    def scaled(factor):
+        mydev._sleep(20_000_000)
+        return mydev.current_stream(), x.clone().fill_(factor), x.clone()
+
+    x, streams = torch.zeros(4, device="mydev"), [mydev.Stream(), mydev.Stream()]
+    mydev._sleep(50_000_000)
+    x.fill_(1)
+    results = mydev.execute_on_streams(streams, scaled, [2, 3])
+    found = [(stream, a.tolist(), b.tolist()) for stream, a, b in results]
+    assert found == [(streams[0], [2] * 4, [1] * 4), (streams[1], [3] * 4, [1] * 4)]
+    with pytest.raises(ValueError, match="each input must have 2 items"):
+        mydev.execute_on_streams(streams, scaled, [2])

@@ -74,6 +74,7 @@ from torch_mydev._device.streams import (
     _sleep,
     current_stream,
     default_stream,
+    execute_on_streams,
     get_sync_debug_mode,
     set_stream,
     set_sync_debug_mode,

@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from torch_mydev._activation import NAME
-from torch_mydev._device.graphs import Graph, PoolHandle, graph, graph_pool_handle
+from torch_mydev._device.graphs import ErrorMode, Graph, PoolHandle, graph, graph_pool_handle
 
 Function = Callable[..., Any]
 
@@ -94,12 +94,18 @@ def make_graphed_callables(
     num_warmup_iters: int = 3,
     allow_unused_input: bool = False,
     pool: PoolHandle | None = None,
+    capture_error_mode: ErrorMode = "global",
+    enable_annotations: bool = False,
+    num_rng_states: int = 8,
 ) -> Function | tuple[Function, ...]:
     """Returns functions or modules whose forward and backward replay graphs.
 
     Give several in the order in which they will run. A module is changed in place, and runs
-    eagerly in the mode (training or evaluation) that it was not captured in.
+    eagerly in the mode (training or evaluation) that it was not captured in. A graph can use any
+    number of generators, whatever `num_rng_states` is.
     """
+    if enable_annotations:
+        raise NotImplementedError("make_graphed_callables: annotations are for NVIDIA's profilers")
     if torch.is_autocast_enabled(NAME) and torch.is_autocast_cache_enabled():
         raise RuntimeError("make_graphed_callables: under autocast, set cache_enabled=False")
     pairs = (
@@ -117,11 +123,11 @@ def make_graphed_callables(
     # They share a pool, so they are captured in the order of a real step.
     pool = pool or graph_pool_handle()
     for item in items:
-        with graph(item.forward_graph, pool):
+        with graph(item.forward_graph, pool, capture_error_mode=capture_error_mode):
             item.run_forward()
     for item in reversed(items):
         item.make_output_grads()
-        with graph(item.backward_graph, pool):
+        with graph(item.backward_graph, pool, capture_error_mode=capture_error_mode):
             item.run_backward()
 
     installed = tuple(map(_install, items))

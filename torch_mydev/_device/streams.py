@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -119,6 +121,26 @@ def set_sync_debug_mode(debug_mode: int | str) -> None:
 def get_sync_debug_mode() -> int:
     """The number of the mode that `set_sync_debug_mode` set."""
     return _C.sync_debug_mode()
+
+
+def execute_on_streams(
+    streams: Sequence[torch.Stream], fn: Callable[..., Any], *inputs: Sequence[Any]
+) -> list[Any]:
+    """Calls `fn` on each stream, with that stream's item of each input, and returns the results.
+
+    The streams start after the current stream's work, and its later work waits for theirs.
+    """
+    if any(len(items) != len(streams) for items in inputs):
+        raise ValueError(f"execute_on_streams: each input must have {len(streams)} items")
+    caller = current_stream()
+    start, results = caller.record_event(), []
+    with contextlib.ExitStack() as joins:
+        for side, *arguments in zip(streams, *inputs, strict=True):
+            side.wait_event(start)
+            joins.callback(caller.wait_stream, side)
+            with StreamContext(side):
+                results.append(fn(*arguments))
+    return results
 
 
 def _sleep(cycles: int) -> None:

@@ -7,8 +7,8 @@ import torch
 from torch_mydev.conformance._judging.tolerances import Tolerance
 from torch_mydev.conformance._judging.values import comparable, difference
 
-# Runs the call once more, and returns the values of each of its results.
-Draw = Callable[[], list[torch.Tensor]]
+# Runs the call once more, after seeding if given a seed, and returns the values of each result.
+Draw = Callable[[int | None], list[torch.Tensor]]
 
 _LEAST_DRAWS, _MOST_DRAWS = 32, 96
 _WANTED_VALUES = 2048
@@ -17,18 +17,24 @@ _QUANTILES = torch.tensor([0.02, 0.1, 0.25, 0.4, 0.5, 0.6, 0.75, 0.9, 0.98], dty
 _STANDARD_ERRORS = 6.5
 
 
+def manual_seed(device: torch.device, seed: int) -> None:
+    """As torch.manual_seed, less the millisecond that it spends on devices that are absent."""
+    torch.default_generator.manual_seed(seed)
+    if seed_all := getattr(torch.get_device_module(device), "manual_seed_all", None):
+        seed_all(seed)
+    elif device.type != "cpu":
+        torch.manual_seed(seed)
+
+
 def seeding_fault(draw: Draw, override: Tolerance) -> str | None:
-    torch.manual_seed(1)
-    first = draw()
-    torch.manual_seed(1)
-    for a, b in zip(first, draw(), strict=True):
+    for a, b in zip(draw(1), draw(1), strict=True):
         if difference(a, b, override.for_dtype(a.dtype)):
             return "the same seed gives other results"
     return None
 
 
 def distribution_fault(on_device: Draw, on_cpu: Draw, override: Tolerance) -> str | None:
-    prototypes = on_cpu()
+    prototypes = on_cpu(0)
     size = max(1, prototypes[0].numel())
     count = min(max(_WANTED_VALUES // size, _LEAST_DRAWS), _MOST_DRAWS)
     results = zip(prototypes, _draws(on_device, count), _draws(on_cpu, count), strict=True)
@@ -45,11 +51,8 @@ def distribution_fault(on_device: Draw, on_cpu: Draw, override: Tolerance) -> st
 
 def _draws(draw: Draw, count: int) -> list[torch.Tensor]:
     """For each result, a row a draw. The first half have a seed each; the rest follow on."""
-    rows = []
-    for number in range(count):
-        if number < count // 2:
-            torch.manual_seed(number)
-        rows.append([_as_reals(values) for values in draw()])
+    seeds = [number if number < count // 2 else None for number in range(count)]
+    rows = [list(map(_as_reals, draw(seed))) for seed in seeds]
     return [torch.stack(result) for result in zip(*rows, strict=True)]
 
 

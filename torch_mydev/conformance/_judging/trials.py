@@ -168,7 +168,9 @@ def _on_cpu(
     return taken
 
 
-def _draw(trial: Trial, device: torch.device, count: int) -> list[torch.Tensor]:
+def _draw(trial: Trial, device: torch.device, count: int, seed: int | None) -> list[torch.Tensor]:
+    if seed is not None:
+        randomness.manual_seed(device, seed)
     return [
         snapshot.values
         for _, outcome in itertools.islice(trial(Mover(device)), count)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.testing._internal.common_modules import ModuleErrorEnum, ModuleInfo, module_db
+from torch.testing._internal.common_utils import set_rng_seed
 from torch.utils._pytree import tree_map_only
 
 from torch_mydev.conformance._judging.describing import describe_call
@@ -45,7 +46,7 @@ def _check_module(info: ModuleInfo, run: Run, dtype: torch.dtype) -> None:
     rules = Rules(dtype, override_in(info.decorators, run.device.type, dtype))
     for sample, training in run.samples(_samples(info, dtype, run), _describe):
         given = (sample.forward_input.args, sample.forward_input.kwargs)
-        torch.manual_seed(0)
+        torch.default_generator.manual_seed(0)
         try:
             module = _construct(info, sample).to(dtype).train(training)
             if info.is_lazy:
@@ -63,6 +64,7 @@ def _check_module(info: ModuleInfo, run: Run, dtype: torch.dtype) -> None:
 
 
 def _samples(info: ModuleInfo, dtype: torch.dtype, run: Run) -> Iterator[tuple[Any, bool]]:
+    set_rng_seed(0)
     for training in (True, False) if info.train_and_eval_differ else (True,):
         try:
             samples = info.module_inputs_func(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.testing._internal.common_utils import set_rng_seed
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 from torch.testing._internal.opinfo.definitions.nested import njt_op_db
 from torch.utils._pytree import tree_map_only
@@ -65,7 +66,8 @@ def _has_kernel(op: OpInfo, key: str) -> bool:
 
 
 def _own(op: OpInfo, dtype: torch.dtype, requires_grad: bool) -> Iterator[SampleInput]:
-    yield from op.sample_inputs("cpu", dtype, requires_grad=requires_grad)
+    set_rng_seed(0)
+    yield from op.sample_inputs("cpu", dtype, requires_grad=requires_grad, set_seed=False)
 
 
 def _strided_nested(op: OpInfo, dtype: torch.dtype, requires_grad: bool) -> Iterator[SampleInput]:
@@ -84,7 +86,7 @@ def _sparse(
 ) -> Iterator[SampleInput]:
     maker = getattr(op, f"sample_inputs_{str(layout).removeprefix('torch.')}_func")
     if maker.__name__ != "_sample_inputs_unspecified":
-        torch.manual_seed(0)
+        set_rng_seed(0)
         yield from op.sample_inputs_sparse(layout, "cpu", dtype, requires_grad=requires_grad)
         return
 

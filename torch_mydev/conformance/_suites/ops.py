@@ -43,7 +43,10 @@ def entries() -> dict[str, Entry]:
     for op in op_db:
         for suffix, samples in layouts_of(op).items():
             check = functools.partial(_check_op, op, samples, suffix == "")
-            found[op.full_name + suffix] = Entry(check, op.supported_dtypes("cpu"))
+            dtypes = op.supported_dtypes("cpu")
+            if suffix in ("@jagged", "@nested"):  # The database makes these with randn.
+                dtypes = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
+            found[op.full_name + suffix] = Entry(check, dtypes)
         if op.error_inputs_func is not None:
             found[f"{op.full_name}@errors"] = Entry(functools.partial(_check_errors, op))
     return found

@@ -11,6 +11,13 @@ from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._suites.runtime import check, counting, expect_same
 
 _LOWER = (torch.float16, torch.bfloat16)
+_FRAGILE: dict[str, Callable[..., torch.Tensor]] = {
+    "exp": torch.exp,
+    "sum": torch.sum,
+    "softmax": lambda t: t.softmax(1),
+    "layer_norm": lambda t: F.layer_norm(t, (4,)),
+    "mse_loss": lambda t: F.mse_loss(t, t.T),
+}
 _PRODUCTS: list[Callable[..., torch.Tensor]] = [
     torch.bmm,
     torch.matmul,
@@ -46,13 +53,7 @@ def lowers_products(run: Run, dtype: torch.dtype) -> None:
 def widens_the_fragile(run: Run, dtype: torch.dtype) -> None:
     host = counting(torch.float32, 4, 4)
     there = host.to(run.device, dtype)
-    for name, op in {
-        "exp": torch.exp,
-        "sum": torch.sum,
-        "softmax": lambda t: t.softmax(1),
-        "layer_norm": lambda t: F.layer_norm(t, (4,)),
-        "mse_loss": lambda t: F.mse_loss(t, t.T),
-    }.items():
+    for name, op in _FRAGILE.items():
         with _autocast(run, dtype):
             result = op(there)
         expect_same(run, f"{name} under autocast", result, op(host), exact=False)
