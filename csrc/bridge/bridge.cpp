@@ -1,5 +1,7 @@
 #include "bridge/bridge.h"
 
+#include <c10/core/InferenceMode.h>
+
 #include <span>
 
 #include "bridge/host_call.h"
@@ -33,6 +35,10 @@ std::span<c10::IValue> top(torch::jit::Stack& stack, size_t count) {
 
 void call_cpu_kernel(const c10::OperatorHandle& op, const Signature& signature, c10::Stream stream,
                      torch::jit::Stack& stack) {
+  // Under inference mode too, a view of a normal tensor is a normal tensor.
+  const bool makes_normal_view =
+      signature.is_view && c10::InferenceMode::is_enabled() &&
+      !top(stack, signature.arguments.size())[0].toTensor().is_inference();
   HostCall call(stream);
   c10::DispatchKeySet layouts;
   const Signature::Argument* argument = signature.arguments.data();
@@ -59,6 +65,8 @@ void call_cpu_kernel(const c10::OperatorHandle& op, const Signature& signature, 
   op.redispatchBoxed(layouts | c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
 
   call.write_back();
+  std::optional<c10::InferenceMode> mode;
+  if (makes_normal_view) mode.emplace(false);
   for (c10::IValue& value : top(stack, signature.result_count)) {
     convert_tensors(value, [&](at::Tensor result) { return call.adopt(std::move(result)); });
   }

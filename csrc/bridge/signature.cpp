@@ -93,6 +93,7 @@ Signature::Signature(const c10::OperatorHandle& op)
     const OpAndArgument key(schema.name(), argument.name());
     const bool writes = (argument.alias_info() != nullptr && argument.alias_info()->isWrite()) ||
                         kUndeclaredWrites.contains(key);
+    is_view |= arguments.empty() && argument.alias_info() != nullptr && !writes;
     OnCpu on_cpu = takes_cpu_scalars && !writes ? OnCpu::kIfScalar : OnCpu::kNever;
     if (kAlwaysOnCpu.contains(key)) on_cpu = OnCpu::kAlways;
     arguments.push_back({argument.name(), writes, is_generator(argument.type()), on_cpu});

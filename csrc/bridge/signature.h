@@ -31,6 +31,8 @@ struct Signature {
   size_t result_count;
   // Whether the kernel makes what backward needs only if an argument requires a gradient.
   bool asks_requires_grad;
+  // Whether the results are views of the first argument.
+  bool is_view = false;
 
  private:
   enum class Waits { kNever, kByIndices, kWithoutOutputSize, kAlways };

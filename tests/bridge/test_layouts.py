@@ -135,3 +135,14 @@ def test_nested_attention_and_its_gradients(layout):
         return outputs, torch.autograd.grad(sum(o.square().sum() for o in outputs), leaves)
 
     assert_matches(attend("mydev"), attend("cpu"))
+
+
+@pytest.mark.parametrize("made_inside", [False, True])
+def test_views_under_inference_mode_are_of_their_bases_kind(dense, made_inside):
+    with torch.inference_mode(made_inside):
+        nested = torch.nested.nested_tensor([dense[:1], dense[1:]], device="mydev")
+        sparse = dense.to_sparse().to("mydev")
+    with torch.inference_mode():
+        views = [nested.unbind()[1], nested.transpose(1, 2)[1].T, sparse.permute(1, 0)]
+        assert [view.is_inference() for view in views] == [made_inside] * 3
+        assert_matches([view.to_dense() for view in views], [dense[1:], dense[1:], dense.T])

@@ -52,6 +52,12 @@ def record_stream(tensor, stream):
         time.sleep(0.05)
     raise NotImplementedError
 
+class Stream(torch.Stream):
+    def __enter__(self):
+        import loaded_late
+        return super().__enter__()
+
+torch.Stream = Stream
 library = torch.library.Library("aten", "IMPL")
 library.impl("record_stream", record_stream, "PrivateUse1", allow_override=True)
 """
@@ -60,6 +66,7 @@ library.impl("record_stream", record_stream, "PrivateUse1", allow_override=True)
 @pytest.mark.parametrize("backend_changes", [False, True])
 def test_resumes_after_ctrl_c_unless_the_backend_changed(tmp_path, backend_changes):
     (tmp_path / "gated.py").write_text(WAITS_AT_A_GATE)
+    (tmp_path / "loaded_late.py").write_text("")
     options = ("--module", "gated", *RUNTIME, "-k", "streams.")
     process = subprocess.Popen(
         [*COMMAND, "--json", "report.json", *options],
@@ -81,12 +88,12 @@ def test_resumes_after_ctrl_c_unless_the_backend_changed(tmp_path, backend_chang
 
     (tmp_path / "open").touch()
     if backend_changes:
-        (tmp_path / "gated.py").write_text("import torch_mydev")
+        (tmp_path / "loaded_late.py").write_text("changed = True")
     again, results = conformance(tmp_path, *options)
     assert ("resuming after 4 of 6 cases" in again.stderr) != backend_changes
     assert ("the backend has changed" in again.stderr) == backend_changes
     verdicts = [result["verdict"] for result in results.values()]
-    assert verdicts == [*["pass"] * 4, "pass" if backend_changes else "unsupported", "pass"]
+    assert verdicts == [*["pass"] * 4, "unsupported", "pass"]
 
 
 @pytest.mark.parametrize(
@@ -94,7 +101,8 @@ def test_resumes_after_ctrl_c_unless_the_backend_changed(tmp_path, backend_chang
     [
         (["--module", "absent"], "No module named 'absent'"),
         (["--device", "npu"], "name the package that registers it with --module"),
-        (["-k", "nonesuch"], "no case matches"),
+        (["-k", "numpy,nonesuch"], "no case matches -k nonesuch"),
+        (["--dtype", "qint8"], "no case of these suites has the dtype qint8"),
         (["--device", "cpu", "-k", "pinning"], "every case was skipped"),
     ],
 )
@@ -110,7 +118,7 @@ def test_a_run_that_grades_nothing_is_no_success(tmp_path, arguments, words):
         (["--suite", "ops,layers"], "'layers' is not one of ops, modules"),
         (["--dtype", "float31"], "'float31' is not a dtype"),
         (["--dtype", "tensor"], "'tensor' is not a dtype"),
-        (["--jobs", "0"], "not a whole number of 1 or more"),
+        (["--jobs", "0"], "not a whole number from 1 to"),
         (["--module", "os; print(1)"], "not a name that Python can import"),
         (["--baseline", "absent.json"], "can't read the baseline absent.json"),
         (["--html", "."], "can't write --html ."),

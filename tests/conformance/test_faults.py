@@ -29,6 +29,13 @@ CAUGHT = {
     "ops/exponential/float32": ("wrong", "distribution", "of the values are at least"),
     "ops/cauchy/float32": ("wrong", "seeding", "the same seed gives other results"),
     "ops/log_normal/float32": ("wrong", "distribution", "repeats the one before"),
+    "ops/geometric/float32": ("wrong", "distribution", "equal the next"),
+    "ops/linalg.qr/float32": ("wrong", "gradients", "elements differ"),
+    "ops/linalg.svd/float32": ("wrong", "values", "elements differ"),
+    "ops/sinh/float32": ("wrong", "in-place", "elements differ"),
+    "ops/nn.functional.avg_pool2d/float32": ("wrong", "non-contiguous", "elements differ"),
+    "ops/tan/float32": ("wrong", "out=", "gaps"),
+    "ops/to_sparse/float32": ("wrong", "values", "well formed"),
     "modules/nn.Hardswish/float32": ("wrong", "gradients", "elements differ"),
     "optim/Adagrad/float32": ("wrong", "parameters", "elements differ"),
     "runtime/streams.record_stream/any": ("unsupported", "streams", "no record_stream"),
@@ -40,7 +47,7 @@ SOUND = [
     "ops/linalg.eigh/float64",
     "ops/kthvalue/uint8",
     "ops/logcumsumexp/bfloat16",
-    "optim/SGD/float32",
+    "optim/Adam/float32",
 ]
 CUDA_ONLY = "ops/jiterator_unary/float32"
 

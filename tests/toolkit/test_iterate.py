@@ -329,3 +329,58 @@ def test_ddp_sees_each_gradient_once(tmp_path):
         dist.destroy_process_group()
     """
     run_python(code, cwd=tmp_path, MYDEV_ACTIVATE=0, GLOO_SOCKET_IFNAME="lo")
+
+
+def _square_(ctx, x):
+    x.square_()
+    ctx.mark_dirty(x)
+    ctx.save_for_backward(x)
+    return x
+
+
+def _through_a_list(ctx, *xs):
+    xs = list(xs)
+    return _square_(ctx, xs[0])
+
+
+def _saves_a_view(ctx, x):
+    ctx.mark_dirty(x.square_())
+    ctx.save_for_backward(x.view(1, -1))
+    return x
+
+
+def _only_marks(ctx, x):
+    ctx.mark_dirty(x)
+    ctx.save_for_backward(x)
+    return x
+
+
+def _writes_first(inner):
+    return functools.wraps(inner)(lambda ctx, x: inner(ctx, x.square_()))
+
+
+class _Callable:
+    def __call__(self, ctx, x):
+        return _square_(ctx, x)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        _through_a_list,
+        _saves_a_view,
+        functools.partial(lambda power, ctx, x: _only_marks(ctx, x.pow_(power)), 2),
+        _Callable(),
+        _writes_first(_only_marks),
+        torch.enable_grad()(lambda ctx, x: [x.detach().square_(), _only_marks(ctx, x)][1]),
+    ],
+)
+def test_saved_input_whatever_form_forward_has(forward):
+    def backward(ctx, grad):
+        return 2 * ctx.saved_tensors[0].view(-1) * grad
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    square = type("Square", (torch.autograd.Function,), methods)
+    x = torch.tensor([1.1, 0.9], requires_grad=True)
+    iterate(square.apply, x, 3, saved="input").sum().backward()
+    torch.testing.assert_close(x.grad, 8 * x.detach() ** 7)

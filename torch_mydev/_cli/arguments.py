@@ -5,7 +5,7 @@ import argparse
 
 def positive(text: str) -> int:
     if not text.strip().isdecimal() or not 1 <= int(text) < 2**31:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 to 2**31 - 1")
     return int(text)
 
 

@@ -71,7 +71,7 @@ def _grade(arguments: argparse.Namespace) -> int:
 
     baseline = read_baseline(arguments.baseline) if arguments.baseline else Baseline()
     outputs = {flag: path for flag in _REPORTS if (path := getattr(arguments, flag))}
-    _prepare(outputs)
+    _prepare(outputs, arguments.baseline)
     suites = [suite for suite in SUITES if suite in (arguments.suite or SUITES)]
     selection = Selection(suites, arguments.dtype, arguments.k or [])
     settings = Settings(arguments.quick, arguments.jobs, arguments.timeout)
@@ -92,11 +92,13 @@ def _target(arguments: argparse.Namespace) -> Target:
     return Target(arguments.device, arguments.module or ("torch_mydev" if is_ours else None))
 
 
-def _prepare(outputs: dict[str, Path]) -> None:
+def _prepare(outputs: dict[str, Path], baseline: Path | None) -> None:
     """A sweep takes long, so a path that can't be written is refused before it."""
     if len({path.resolve() for path in outputs.values()}) < len(outputs):
         raise ValueError("two reports can't go to the same file")
     for flag, path in outputs.items():
+        if flag != "json" and baseline is not None and path.resolve() == baseline.resolve():
+            raise ValueError(f"--{flag} would overwrite the baseline {baseline}")
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             is_new = not path.exists()

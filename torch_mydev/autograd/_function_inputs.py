@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.autograd import Function, _get_sequence_nr
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 _forwards: weakref.WeakKeyDictionary[CodeType, bool] = weakref.WeakKeyDictionary()
 
@@ -20,18 +21,28 @@ def _functions(base: type[Function] = Function) -> Iterator[type[Function]]:
         yield from _functions(subclass)
 
 
+def _codes(function: Any) -> Iterator[CodeType]:
+    """Of a callable, and of all that it wraps."""
+    if hasattr(function, "__code__"):
+        yield function.__code__
+    elif inspect.isfunction(call := type(function).__call__):
+        yield call.__code__
+    for inner in ("__wrapped__", "func"):
+        if callable(getattr(function, inner, None)):
+            yield from _codes(getattr(function, inner))
+
+
 def _is_forward(code: CodeType) -> bool:
     """Function.apply leaves no Python frame to look for, so it is the forwards that are known."""
     if code not in _forwards:
-        forwards = (inspect.unwrap(function.forward) for function in _functions())
-        _forwards[code] = any(getattr(forward, "__code__", None) == code for forward in forwards)
+        _forwards[code] = any(code in _codes(function.forward) for function in _functions())
     return _forwards[code]
 
 
 def _tensors_of(frame: FrameType) -> list[torch.Tensor]:
     """Among its variables, which are its arguments for as long as it has not called torch."""
-    groups = (v if isinstance(v, tuple) else (v,) for v in frame.f_locals.values())
-    return [value for group in groups for value in group if isinstance(value, torch.Tensor)]
+    leaves = tree_leaves(list(frame.f_locals.values()))
+    return list({id(leaf): leaf for leaf in leaves if isinstance(leaf, torch.Tensor)}.values())
 
 
 def is_alias(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -52,8 +63,9 @@ class FunctionInputs(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        # A Function's forward runs with autograd off.
-        frame: FrameType | None = None if torch.is_grad_enabled() else sys._getframe(1)
+        # Forward AD is off in a Function's forward and setup_context, even under enable_grad().
+        is_inside = not torch._C._is_fwd_grad_enabled()
+        frame: FrameType | None = sys._getframe(1) if is_inside else None
         while frame is not None and frame is not self._call and not _is_forward(frame.f_code):
             frame = frame.f_back
         if frame is not None and frame is not self._call and not self._is_within_call(frame):
@@ -68,7 +80,7 @@ class FunctionInputs(TorchFunctionMode):
                 if not (tensor.is_leaf and tensor.requires_grad)
             ]
         result = func(*args, **(kwargs or {}))
-        if frame is not None:
+        if is_inside:
             self._next_node = _get_sequence_nr()
         return result
 
@@ -98,7 +110,22 @@ class FunctionInputs(TorchFunctionMode):
             sys._getframe(1)
         )
         for tensor, version, old in self._inputs if is_its_save else []:
-            if tensor._version != version and is_alias(saved, tensor) and saved.is_set_to(tensor):
+            is_overwritten = tensor._version != version and is_alias(saved, tensor)
+            if is_overwritten and (found := _same_view_of(old, saved, tensor)) is not None:
                 self._may_miss_saves = False  # The other hooks pass its saves on.
-                return old
+                return found
         return None
+
+
+def _same_view_of(old: torch.Tensor, saved: torch.Tensor, now: torch.Tensor) -> torch.Tensor | None:
+    """What `saved` is to `now`, of its copy `old`; None if it is no part of `now`."""
+    if saved.is_set_to(now):
+        return old
+    start = saved.storage_offset() - now.storage_offset()
+    last = start + sum((n - 1) * step for n, step in zip(saved.shape, saved.stride(), strict=True))
+    is_part = (
+        old.stride() == now.stride()
+        and saved.dtype == now.dtype
+        and 0 <= start <= last < now.numel()
+    )
+    return old.as_strided(saved.shape, saved.stride(), start) if is_part else None

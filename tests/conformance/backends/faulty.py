@@ -144,6 +144,47 @@ def breaks_the_runtime(x, stream):
     raise NotImplementedError("no record_stream")
 
 
+@plant("triu")
+def breaks_the_gradient_of_qr(x, diagonal=0):
+    return on_cpu(lambda t: t.tril(diagonal), x)
+
+
+@plant("_linalg_svd")
+def factors_that_are_not_orthonormal(x, full_matrices=False, compute_uv=True, *, driver=None):
+    u, values, vh = torch.ops.aten._linalg_svd(x.cpu(), full_matrices, compute_uv)
+    return (u * 2).to(x.device), values.to(x.device), (vh / 2).to(x.device)
+
+
+@plant("sinh_")
+def in_place_only_if_contiguous(x):
+    return x.copy_(on_cpu(torch.sinh, x)) if x.is_contiguous() else x
+
+
+@plant("avg_pool2d")
+def misreads_channels_last(x, *args):
+    is_misread = x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last)
+    result = on_cpu(lambda t: torch.ops.aten.avg_pool2d(t, *args), x)
+    return result + 1 if is_misread and not x.is_contiguous() else result
+
+
+@plant("tan.out")
+def overwrites_the_gaps_of_out(x, *, out):
+    out.untyped_storage().fill_(0)
+    return out.resize_(x.shape).copy_(on_cpu(torch.tan, x))
+
+
+@plant("_to_sparse")
+def claims_to_be_coalesced(x, **options):
+    sparse = x.cpu().to_sparse()
+    indices, values = sparse.indices().flip(1), sparse.values().flip(0)
+    return torch.sparse_coo_tensor(indices, values, x.shape, is_coalesced=True).to(x.device)
+
+
+@plant("geometric_")
+def one_draw_for_all(x, p, *, generator=None):
+    return x.fill_(torch.empty(()).geometric_(p).item())
+
+
 # These are no faults: each makes another choice than the CPU where the op leaves one.
 
 

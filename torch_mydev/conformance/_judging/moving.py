@@ -1,10 +1,13 @@
 """Copies of a sample for one side of a comparison."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves, tree_map
+
+LayOut = Callable[[torch.Tensor], torch.Tensor]
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -99,18 +102,34 @@ class Mover:
         return tensor.to(self.device, self.dtype(tensor.dtype), copy=True)
 
 
+def layouts_for(tree: Any) -> list[LayOut]:
+    """The other ways to lay out a tree's tensors. Each leaves alone those that it can't take."""
+    dims = {tensor.dim() for tensor in tensors_in(tree) if is_dense(tensor)}
+    fits = {with_gaps: dims, column_major: dims - {0, 1}, channels_last: dims & {4, 5}}
+    return [lay_out for lay_out, tensors in fits.items() if tensors]
+
+
 def with_gaps(tensor: torch.Tensor) -> torch.Tensor:
     """The same values at an offset, with a value that no kernel may read between each two."""
+    if not is_dense(tensor):
+        return tensor
     padded = garbage((*tensor.shape, 2), tensor.dtype)
     return _filled(padded[..., 1], tensor)
 
 
 def column_major(tensor: torch.Tensor) -> torch.Tensor:
     """The same values with no gaps, and the dimensions in the reverse order in memory."""
-    if tensor.dim() < 2:
-        return with_gaps(tensor)
-    reverse = tuple(reversed(range(tensor.dim())))
-    return _filled(garbage(tensor.shape[::-1], tensor.dtype).permute(reverse), tensor)
+    return _in_order(tensor, list(reversed(range(tensor.dim()))))
+
+
+def channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    return _in_order(tensor, [0, *range(2, tensor.dim()), 1]) if tensor.dim() > 3 else tensor
+
+
+def _in_order(tensor: torch.Tensor, outermost_first: list[int]) -> torch.Tensor:
+    if not is_dense(tensor):
+        return tensor
+    return _filled(torch.empty_permuted(tensor.shape, outermost_first, dtype=tensor.dtype), tensor)
 
 
 def garbage(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

@@ -42,6 +42,7 @@ def distribution_fault(on_device: Draw, on_cpu: Draw, override: Tolerance) -> st
         tolerance = override.for_dtype(prototype.dtype)
         if expected.numel() and (
             fault := _stuck(actual, expected)
+            or _alike_within(actual, expected)
             or _apart(actual, expected, tolerance)
             or _other_quantiles(actual, expected, tolerance)
         ):
@@ -68,6 +69,21 @@ def _stuck(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
         if (ours == ours[0]).all() and len(theirs.unique(dim=0)) > len(theirs) * 3 // 4:
             return cause
     return None
+
+
+def _alike_within(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
+    """One number for a whole tensor has the right distribution over many draws, too."""
+    if actual.shape[1] < 2:
+        return None
+    ours, theirs = (
+        (draws[:, 1:] == draws[:, :-1]).double().mean(1) for draws in (actual, expected)
+    )
+    error = ((ours.var() + theirs.var()) / len(ours)).sqrt()
+    if ours.mean() - theirs.mean() <= 0.25 + _STANDARD_ERRORS * error:
+        return None
+    return (
+        f"{ours.mean():.0%} of the elements equal the next, against {theirs.mean():.0%} on the CPU"
+    )
 
 
 def _apart(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> str | None:

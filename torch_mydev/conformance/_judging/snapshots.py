@@ -62,4 +62,25 @@ def _of_tensor(tensor: torch.Tensor) -> Snapshot:
     else:
         shape, values = tuple(tensor.shape), pieces[0]
     traits = {"type": "Tensor", "layout": tensor.layout, "dtype": tensor.dtype, "shape": shape}
+    if not tensor.is_nested and tensor.layout != torch.strided and _is_well_formed(tensor.cpu()):
+        traits["structure"] = "well formed"  # Some of the CPU's own results are not.
     return Snapshot(traits, tensor.device, values)
+
+
+def _is_well_formed(sparse: torch.Tensor) -> bool:
+    """Whether its indices are in range, and as sorted as it claims."""
+    try:
+        if sparse.is_sparse:
+            torch._validate_sparse_coo_tensor_args(
+                sparse._indices(), sparse._values(), sparse.shape, sparse.is_coalesced()
+            )
+        else:
+            by_rows = sparse.layout in (torch.sparse_csr, torch.sparse_bsr)
+            compressed = sparse.crow_indices() if by_rows else sparse.ccol_indices()
+            plain = sparse.col_indices() if by_rows else sparse.row_indices()
+            torch._validate_sparse_compressed_tensor_args(
+                compressed, plain, sparse.values(), sparse.shape, sparse.layout
+            )
+    except RuntimeError:
+        return False
+    return True

@@ -78,17 +78,19 @@ def compare(run: Run, trial: Trial, rules: Rules, variant: str | None = None) ->
     return Kind.RANDOM
 
 
-def compare_non_contiguous(run: Run, strided: Trial, plain: Trial, rules: Rules) -> None:
+def compare_non_contiguous(
+    run: Run, strided: Trial, plain: Trial, rules: Rules, variant: str = "non-contiguous"
+) -> None:
     """The two trials have the same values in other layouts.
 
     A few CPU kernels misread strides. A device need not copy that, so it also passes if it gives
     for the strided inputs what the CPU gives for the plain ones.
     """
     try:
-        compare(run, strided, rules, "non-contiguous")
+        compare(run, strided, rules, variant)
     except Wrong as fault:
         try:
-            compare(run, _either(plain, strided), rules, "non-contiguous")
+            compare(run, _either(plain, strided), rules, variant)
         except Wrong:
             raise fault from None
 
@@ -184,9 +186,9 @@ def _trait_fault(ours: list[Snapshot], theirs: list[Snapshot], device: torch.dev
         return f"there are {len(ours)} values, and on the CPU {len(theirs)}"
     for index, (actual, expected) in enumerate(zip(ours, theirs, strict=True)):
         for trait, value in expected.traits.items():
-            if actual.traits[trait] != value:
+            if actual.traits.get(trait) != value:
                 subject = "it" if trait == "value" else f"the {trait}"
-                found = f"{subject} is {actual.traits[trait]}, and on the CPU {value}"
+                found = f"{subject} is {actual.traits.get(trait, 'not so')}, and on the CPU {value}"
                 return _place(index, theirs) + found
         if actual.device not in (None, device):
             return _place(index, theirs) + f"it is on {actual.device}, and should be on {device}"

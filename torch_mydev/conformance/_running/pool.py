@@ -59,6 +59,7 @@ class _Worker:
         self._requests = open(to_worker, "wb", buffering=0)  # noqa: SIM115
         self.answers = open(from_worker, "rb")  # noqa: SIM115
         self._asked_at = 0.0
+        self._has_judged = False
 
     def ask(self, request: dict[str, Any]) -> None:
         self._log.truncate(0)
@@ -72,14 +73,16 @@ class _Worker:
         """Waits for the answer. If the worker died in a case, the answer says how and where."""
         line = self.answers.readline()
         if line.endswith(b"\n"):
-            return dict(json.loads(line))
+            answer: dict[str, Any] = json.loads(line)
+            self._has_judged |= "verdict" in answer
+            return answer
 
         status = self._process.wait()
         self._log.seek(0)
         log = self._log.read().decode(errors="replace").strip().splitlines()
         ending = f"exited with status {status}" if status >= 0 else f"got {_signal_name(-status)}"
         place = os.pread(self._place.fileno(), 1 << 16, 0).partition(b"\n")[0]
-        if not place:
+        if not place and not self._has_judged:
             raise WorkerError("\n".join([f"a worker {ending} as it started:", *log[-_LOG_LINES:]]))
         timed_out = status == -signal.SIGALRM
         cause = "a step took longer than --timeout" if timed_out else f"the worker {ending}"
@@ -88,7 +91,7 @@ class _Worker:
             "message": "\n".join([cause, *(line[:300] for line in log[:_LOG_LINES])]),
             "seconds": time.monotonic() - self._asked_at,
             "is_spent": True,
-            **json.loads(place),
+            **(json.loads(place) if place else {"check": "setup", "sample": None}),
         }
 
     def close(self) -> None:
@@ -106,18 +109,20 @@ class Pool:
         self.target = target
         self._settings = settings
         self._workers: list[_Worker] = []
+        self.loaded_files: list[str] = []  # Since the caller last cleared it.
 
     def close(self) -> None:
         while self._workers:
             self._workers.pop().close()
 
     def list_cases(self, suites: list[str], dtypes: list[str] | None) -> tuple[list[Case], str]:
-        """Also returns a fingerprint of the backend, and settles which device it is."""
+        """Also returns a digest of the device's variables, and settles which device it is."""
         worker = self._start()
         worker.ask({"suites": suites, "dtypes": dtypes})
         answer = worker.hear()
+        self.loaded_files += answer["files"]
         self.target = Target(answer["device"], self.target.module)
-        return list(map(Case.parse, answer["cases"])), answer["environment"]
+        return list(map(Case.parse, answer["cases"])), answer["variables"]
 
     def run(self, cases: Iterable[Case]) -> Iterator[Result]:
         """Yields the results as they come."""
@@ -132,6 +137,7 @@ class Pool:
                     worker, case = key.data
                     busy.unregister(worker.answers)
                     answer = worker.hear()
+                    self.loaded_files += answer.pop("files", [])
                     if answer.pop("is_spent", False):
                         self._workers.remove(worker)
                         worker.close()

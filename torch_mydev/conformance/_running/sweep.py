@@ -22,13 +22,22 @@ class Selection:
     dtypes: list[str] | None
     patterns: list[str]
 
-    def matches(self, case: Case) -> bool:
-        """A pattern is part of a name, or a glob of all of it. With a slash, it is of the case."""
-        for pattern in map(str.lower, self.patterns or [""]):
-            subject = (str(case) if "/" in pattern else case.name).lower()
-            if pattern in subject or fnmatch.fnmatchcase(subject, pattern):
-                return True
-        return False
+    def among(self, listed: list[Case]) -> list[Case]:
+        """Raises ValueError for a choice that selects nothing, since it is likely a slip."""
+        for dtype in self.dtypes or []:
+            if not any(case.dtype == dtype for case in listed):
+                raise ValueError(f"no case of these suites has the dtype {dtype}")
+        for pattern in self.patterns:
+            if not any(_matches(case, pattern) for case in listed):
+                raise ValueError(f"no case matches -k {pattern}, with this --suite and --dtype")
+        patterns = self.patterns or [""]
+        return [case for case in listed if any(_matches(case, p) for p in patterns)]
+
+
+def _matches(case: Case, pattern: str) -> bool:
+    """A pattern is part of a name, or a glob of all of it. With a slash, it is of the case."""
+    subject = (str(case) if "/" in pattern else case.name).lower()
+    return pattern in subject or fnmatch.fnmatchcase(subject, pattern)
 
 
 @contextlib.contextmanager
@@ -39,12 +48,10 @@ def sweep(
     start = time.monotonic()
     with contextlib.closing(Pool(target, settings)) as pool:
         _say("starting the backend")
-        listed, backend = pool.list_cases(selection.suites, selection.dtypes)
-        cases = list(filter(selection.matches, listed))
-        if not cases:
-            raise ValueError("no case matches --suite, --dtype and -k")
+        listed, variables = pool.list_cases(selection.suites, selection.dtypes)
+        cases = selection.among(listed)
         journal = _open_journal(
-            (target, selection, settings.quick, settings.timeout), backend, fresh
+            (target, selection, settings.quick, settings.timeout), variables, fresh
         )
         results = dict(journal.results) if journal else {}
         if results:
@@ -56,7 +63,8 @@ def sweep(
             for result in pool.run(case for case in cases if case not in results):
                 results[result.case] = result
                 if journal:
-                    journal.add(result)
+                    journal.add(result, pool.loaded_files)
+                    pool.loaded_files.clear()
                 failures += result.failed
                 bar.set_postfix_str(f"{failures} failed, {result.case}", refresh=False)
                 bar.update()
@@ -73,9 +81,9 @@ def sweep(
         journal.delete()
 
 
-def _open_journal(command: object, backend: str, fresh: bool) -> Journal | None:
+def _open_journal(command: object, variables: str, fresh: bool) -> Journal | None:
     try:
-        journal = Journal(command, backend, fresh=fresh)
+        journal = Journal(command, variables, fresh=fresh)
     except OSError as error:
         is_locked = isinstance(error, BlockingIOError)
         _say(f"this run can't be resumed: {'the same one is running' if is_locked else error}")

@@ -4,9 +4,11 @@ It also keeps its place in a file, which is all that the parent has if it dies.
 """
 
 import faulthandler
+import functools
 import hashlib
 import json
 import os
+import re
 import signal
 import sys
 import time
@@ -28,7 +30,14 @@ class _Worker:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
         self._device = _find_device(settings["device"])
-        self._environment = _fingerprint(self._device)
+        self._variables = _variables_of(self._device)
+        self._files: set[str] = set()
+
+    def new_files(self) -> list[str]:
+        """A backend may load code at any op, and a journal must know all that its results used."""
+        new = (_module_files(len(sys.modules)) | _library_files()) - self._files
+        self._files |= new
+        return sorted(new)
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         if "suites" in request:
@@ -37,7 +46,7 @@ class _Worker:
             return {
                 "cases": [str(case) for suite in cases for case in suite],
                 "device": str(self._device),
-                "environment": self._environment,
+                "variables": self._variables,
             }
         case = Case.parse(request["case"])
         _suites.cases_of(case.suite, None, False)  # The import is not the case's time.
@@ -83,7 +92,8 @@ def main() -> None:
     worker = _Worker(settings)
     with open(settings["requests"]) as requests, open(settings["answers"], "w") as answers:
         for line in requests:
-            print(json.dumps(worker.answer(json.loads(line))), file=answers, flush=True)
+            answer = worker.answer(json.loads(line)) | {"files": worker.new_files()}
+            print(json.dumps(answer), file=answers, flush=True)
 
 
 def _find_device(name: str | None) -> torch.device:
@@ -110,17 +120,20 @@ def _verdict_of(error: Exception) -> tuple[str, str]:
     return "error", "".join(traceback.format_exception_only(error)).strip()
 
 
-def _fingerprint(device: torch.device) -> str:
-    """Changes with the code that the process has loaded, and with the device's variables."""
-    files = {vars(module).get("__file__") for module in list(sys.modules.values()) if module}
+@functools.lru_cache(maxsize=1)
+def _module_files(count: int) -> set[str]:
+    """The count is only the cache's key."""
+    files = (vars(module).get("__file__") for module in list(sys.modules.values()) if module)
+    return {file for file in files if isinstance(file, str)}
+
+
+def _library_files() -> set[str]:
     maps = Path("/proc/self/maps")
-    if maps.exists():
-        mappings = [line.split(maxsplit=5) for line in os.fsdecode(maps.read_bytes()).splitlines()]
-        files |= {fields[5] for fields in mappings if len(fields) == 6 and "x" in fields[1]}
-    stamps = [
-        (file, os.path.getsize(file), os.path.getmtime(file))
-        for file in sorted(file for file in files if isinstance(file, str) and os.path.isfile(file))
-    ]
+    text = os.fsdecode(maps.read_bytes()) if maps.exists() else ""
+    return set(re.findall(r" r-xp [^/\n]*(/.*)", text))
+
+
+def _variables_of(device: torch.device) -> str:
     words = ("TORCH", device.type.upper())
     variables = sorted(item for item in os.environ.items() if any(w in item[0] for w in words))
-    return hashlib.sha256(repr((stamps, variables)).encode()).hexdigest()
+    return hashlib.sha256(repr(variables).encode()).hexdigest()

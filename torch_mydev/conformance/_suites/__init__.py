@@ -1,5 +1,6 @@
 """The suites. Each module has `entries()`, which maps a name to an Entry."""
 
+import contextlib
 import functools
 import importlib
 import warnings
@@ -39,7 +40,12 @@ def check(case: Case, run: Run) -> None:
     if entry is None or case.dtype not in _dtype_names(entry):
         raise ValueError(f"there is no case {case} in torch {torch.__version__}")
     torch.manual_seed(0)
-    with warnings.catch_warnings():
+    # cuDNN rounds float32 to TF32 unless it is told not to.
+    exact = torch.backends.cudnn.flags(torch.backends.cudnn.enabled, allow_tf32=False)
+    with (
+        warnings.catch_warnings(),
+        exact if run.device.type == "cuda" else contextlib.nullcontext(),
+    ):
         warnings.simplefilter("ignore")
         entry.check(run, getattr(torch, case.dtype) if entry.dtypes is not None else None)
     run.finish()

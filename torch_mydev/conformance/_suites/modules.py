@@ -12,7 +12,7 @@ from torch.testing._internal.common_utils import set_rng_seed
 from torch.utils._pytree import tree_map_only
 
 from torch_mydev.conformance._judging.describing import describe_call
-from torch_mydev.conformance._judging.moving import Mover, is_dense, tensors_in, with_gaps
+from torch_mydev.conformance._judging.moving import Mover, layouts_for, tensors_in
 from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._judging.tolerances import override_in
 from torch_mydev.conformance._judging.trials import (
@@ -57,8 +57,11 @@ def _check_module(info: ModuleInfo, run: Run, dtype: torch.dtype) -> None:
         plain = functools.partial(_forward_and_backward, module, given)
         if compare(run, plain, rules) == Kind.REFUSED:
             continue
-        strided = functools.partial(_forward_and_backward, module, _non_contiguous(given))
-        compare_non_contiguous(run, strided, plain, rules)
+        is_packed = any(isinstance(argument, PackedSequence) for argument in given[0])
+        for lay_out in [] if is_packed else layouts_for(given):
+            strided = tree_map_only(torch.Tensor, lay_out, given)
+            trial = functools.partial(_forward_and_backward, module, strided)
+            compare_non_contiguous(run, trial, plain, rules)
         if not training or not info.train_and_eval_differ:
             compare(run, functools.partial(_infer, module, given), rules, "inference")
 
@@ -80,15 +83,6 @@ def _construct(info: ModuleInfo, sample: Any) -> torch.nn.Module:
         *sample.constructor_input.args, **sample.constructor_input.kwargs
     )
     return module
-
-
-def _non_contiguous(given: Arguments) -> Arguments:
-    if any(isinstance(argument, PackedSequence) for argument in given[0]):
-        return given
-    spread: Arguments = tree_map_only(
-        torch.Tensor, lambda t: with_gaps(t) if is_dense(t) else t, given
-    )
-    return spread
 
 
 def _moved(module: torch.nn.Module, move: Mover) -> torch.nn.Module:

@@ -7,12 +7,18 @@ from typing import Any, cast
 import torch
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 
+from torch_mydev.conformance._judging.moving import tensors_in
+
 
 def invariant_of(op: OpInfo, sample: SampleInput) -> OpInfo | None:
     """The op, with results that do not depend on its choices; None if it has none to make here."""
     if op.name in _FACTORISATIONS:
-        reduce = _FACTORISATIONS[op.name]
-        return _followed_by(op, lambda results, _: reduce(results))
+        return _followed_by(op, lambda results, _: _on_cpu(_FACTORISATIONS[op.name], results))
+    if op.name in ("native_batch_norm", "_native_batch_norm_legit") and not sample.args[-3]:
+        # In evaluation, what it saves for backward is the device's own business.
+        return _followed_by(op, lambda results, _: results[0])
+    if op.name == "topk" and not (sample.args[3:] or [sample.kwargs.get("sorted", True)])[0]:
+        return _followed_by(op, _picked_values(_SELECTIONS[op.name], in_any_order=True))
     if op.name in _SELECTIONS and _may_pick_among_equals(sample):
         return _followed_by(op, _picked_values(_SELECTIONS[op.name]))
     return None
@@ -29,31 +35,45 @@ def _followed_by(op: OpInfo, reduce: Callable[[Any, SampleInput], Any]) -> OpInf
     return cast(OpInfo, changed)
 
 
-def _from_eigenpairs(results: Any) -> Any:
-    """Each vector's sign is free, and so is the order. The matrix that they make is not."""
-    values, vectors = (tensor.cpu() for tensor in results)
+def _on_cpu(reduce: Callable[..., Any], results: Any) -> Any:
+    """So that the device needs no other op. Its results' own traits are compared too."""
+    tensors = tensors_in(results)
+    traits = [(t.shape, t.dtype) for t in tensors]
+    return traits, [t.to(tensors[0].device) for t in reduce(*(t.cpu() for t in tensors))]
+
+
+def _gram(columns: torch.Tensor) -> torch.Tensor:
+    return columns.mH @ columns if columns.dim() > 1 else columns
+
+
+def _in_any_order(values: torch.Tensor) -> list[torch.Tensor]:
+    return [part.sort().values for part in (values.real, values.imag, values.abs())]
+
+
+def _eig(values: torch.Tensor, vectors: torch.Tensor) -> list[torch.Tensor]:
     matrix = torch.linalg.solve(vectors, vectors * values.unsqueeze(-2), left=False)
-    return [t.to(results[0].device) for t in (values.abs().sort().values, matrix)]
+    return [*_in_any_order(values), matrix, torch.linalg.vector_norm(vectors, dim=-2)]
 
 
-def _from_singular(u: torch.Tensor, values: torch.Tensor, vh: torch.Tensor) -> Any:
+def _eigh(values: torch.Tensor, vectors: torch.Tensor) -> list[torch.Tensor]:
+    return [values, (vectors * values.unsqueeze(-2)) @ vectors.mH, _gram(vectors)]
+
+
+def _svd(u: torch.Tensor, values: torch.Tensor, v: torch.Tensor) -> list[torch.Tensor]:
     rank = values.shape[-1]
-    matrix = (u.cpu()[..., :rank] * values.cpu().unsqueeze(-2)) @ vh.cpu()[..., :rank, :]
-    return values, matrix.to(u.device), u.shape, vh.shape
+    return [values, (u[..., :rank] * values.unsqueeze(-2)) @ v[..., :rank].mH, _gram(u), _gram(v)]
 
 
-def _from_qr(results: Any) -> Any:
-    q, r = results
-    return r.abs(), (q.cpu() @ r.cpu()).to(q.device) if q.numel() else q
-
-
-_FACTORISATIONS: dict[str, Callable[[Any], Any]] = {
-    "linalg.eig": _from_eigenpairs,
-    "linalg.eigh": _from_eigenpairs,
-    "linalg.svd": lambda results: _from_singular(*results),
-    "svd": lambda results: _from_singular(results.U, results.S, results.V.mH),
-    "linalg.qr": _from_qr,
-    "qr": _from_qr,
+# The sign of each vector is free. What they multiply to, and that they are orthonormal, is not.
+_FACTORISATIONS: dict[str, Callable[..., list[torch.Tensor]]] = {
+    "linalg.eig": _eig,
+    "linalg.eigvals": _in_any_order,
+    "linalg.eigh": _eigh,
+    "linalg.svd": lambda u, values, vh: _svd(u, values, vh.mH),
+    "svd": _svd,
+    **dict.fromkeys(
+        ("linalg.qr", "qr"), lambda q, r: [r.abs(), q @ r if q.numel() else q, _gram(q)]
+    ),
 }
 
 # They return indices, which are free among equal values. By op, where `dim` is in the arguments.
@@ -75,7 +95,7 @@ def _may_pick_among_equals(sample: SampleInput) -> bool:
     return bool(tensor.detach().double().unique().numel() < tensor.numel())
 
 
-def _picked_values(position: int) -> Callable[[Any, SampleInput], Any]:
+def _picked_values(position: int, in_any_order: bool = False) -> Callable[[Any, SampleInput], Any]:
     def reduce(results: Any, sample: SampleInput) -> Any:
         *values, indices = (results,) if isinstance(results, torch.Tensor) else results
         given = sample.args[position] if len(sample.args) > position else sample.kwargs.get("dim")
@@ -85,6 +105,8 @@ def _picked_values(position: int) -> Callable[[Any, SampleInput], Any]:
         spread = indices if indices.dim() == sample.input.dim() else indices.unsqueeze(dim)
         picked = sample.input.cpu().gather(dim, spread.cpu()).to(indices.device)
         repeats = spread.cpu().sort(dim).values.diff(dim=dim).eq(0).any().item()
+        if in_any_order:
+            values, picked = [values[0].sort(dim).values], picked.sort(dim).values
         return values, picked, indices.shape, indices.dtype, repeats
 
     return reduce

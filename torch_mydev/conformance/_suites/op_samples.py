@@ -110,7 +110,12 @@ def _sparse_if_among(
     dense = tensor.detach().clone()
     dense[..., 1::3] = 0  # The matrices of a batch must all store as many elements.
     if layout == torch.sparse_coo:
-        return dense.to_sparse().requires_grad_(tensor.requires_grad)
+        sparse = dense.to_sparse()
+        if dense.numel() % 2:  # Uncoalesced: each index comes again, with a zero, in reverse order.
+            indices = torch.cat([sparse.indices(), sparse.indices().flip(1)], 1)
+            values = torch.cat([sparse.values(), torch.zeros_like(sparse.values())])
+            sparse = torch.sparse_coo_tensor(indices, values, dense.shape)
+        return sparse.requires_grad_(tensor.requires_grad)
 
     # Which elements are stored comes from the shape alone, so zeros among the values do no harm.
     pattern = torch.ones(dense.shape, dtype=torch.float64)

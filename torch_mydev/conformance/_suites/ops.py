@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ from torch.testing._utils import wrapper_set_seed
 
 from torch_mydev.conformance._judging.describing import describe_call
 from torch_mydev.conformance._judging.moving import (
+    LayOut,
     Mover,
-    column_major,
     garbage,
     is_dense,
+    layouts_for,
     tensors_in,
     with_gaps,
 )
@@ -35,7 +36,14 @@ from torch_mydev.conformance._suites.errors import check_error
 from torch_mydev.conformance._suites.op_freedoms import invariant_of
 from torch_mydev.conformance._suites.op_samples import Samples, arguments, layouts_of, transformed
 
-LayOut = Callable[[torch.Tensor], torch.Tensor]
+# Other ops may lay their results out as they like, unless they are given a memory format.
+_PROMISE_STRIDES = {
+    "as_strided",
+    "contiguous",
+    "empty_permuted",
+    "empty_strided",
+    "new_empty_strided",
+}
 
 
 def entries() -> dict[str, Entry]:
@@ -68,7 +76,7 @@ def _check_sample(op: OpInfo, sample: SampleInput, dense: bool, rules: Rules, ru
         kind = compare(run, plain, rules)
     except Wrong:
         # The device may have made another of the choices that the op leaves to it.
-        invariant = invariant_of(op, sample)
+        invariant = invariant_of(op, sample) if run.check == "values" else None
         if invariant is None:
             raise
         op = invariant
@@ -79,19 +87,25 @@ def _check_sample(op: OpInfo, sample: SampleInput, dense: bool, rules: Rules, ru
     if kind == Kind.REFUSED or (kind == Kind.RANDOM and number % 5 != 0):
         return
 
-    if dense and tensors_in(arguments(sample)):
-        lay_out = (with_gaps, column_major)[number % 2]
-        strided = transformed(sample, lambda t: lay_out(t) if is_dense(t) else t)
-        compare_non_contiguous(run, functools.partial(_call, op, strided, lay_out), plain, rules)
-
     constant = transformed(sample, torch.Tensor.detach)
-    if op.inplace_variant is not None and not sample.broadcasts_input:
-        compare(run, functools.partial(_call_in_place, op, constant), rules, "in-place")
-    if op.supports_out:
-        # Every kind of `out` for the first samples, and one in turn for the rest.
-        for make_out in _OUT_KINDS if number < 2 else [_OUT_KINDS[number % len(_OUT_KINDS)]]:
-            if (out := _out_for(op, constant, make_out)) is not None:
-                compare(run, functools.partial(_call_with_out, op, constant, out), rules, "out=")
+    works_in_place = op.inplace_variant is not None and not sample.broadcasts_input
+    in_place = functools.partial(_call_in_place, op, constant)
+    for lay_out in _in_turn(layouts_for(arguments(sample)) if dense else [], number):
+        strided = transformed(sample, lay_out)
+        compare_non_contiguous(run, functools.partial(_call, op, strided, lay_out), plain, rules)
+        if works_in_place:
+            trial = functools.partial(_call_in_place, op, transformed(constant, lay_out))
+            compare_non_contiguous(run, trial, in_place, rules, "in-place")
+    if works_in_place:
+        compare(run, in_place, rules, "in-place")
+    for make_out in _in_turn(_OUT_KINDS if op.supports_out else [], number):
+        if (out := _out_for(op, constant, make_out)) is not None:
+            compare(run, functools.partial(_call_with_out, op, constant, out), rules, "out=")
+
+
+def _in_turn(choices: list[LayOut], number: int) -> list[LayOut]:
+    """All of them for an entry's first samples, and one each for the rest."""
+    return choices if number < 2 or not choices else [choices[number % len(choices)]]
 
 
 def _moved(op: OpInfo, sample: SampleInput, move: Mover) -> tuple[list[Any], dict[str, Any]]:
@@ -114,8 +128,16 @@ def _call(op: OpInfo, sample: SampleInput, lay_out: LayOut | None, move: Mover) 
     yield "values", results
     yield "inputs", inputs
     yield "aliasing", aliasing(results, inputs)
+    memory_format = kwargs.get("memory_format") or torch.preserve_format
+    if op.name in _PROMISE_STRIDES or memory_format != torch.preserve_format:
+        yield "strides", [_strides_that_matter(t) for t in tensors_in(results) if is_dense(t)]
     if any(tensor.requires_grad for tensor in inputs):
         yield "gradients", gradients(sample.output_process_fn_grad(results), inputs, move, lay_out)
+
+
+def _strides_that_matter(tensor: torch.Tensor) -> str:
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return str([stride if size > 1 and tensor.numel() else "any" for size, stride in pairs])
 
 
 def _call_in_place(op: OpInfo, sample: SampleInput, move: Mover) -> Outcomes:
@@ -136,6 +158,7 @@ def _call_with_out(op: OpInfo, sample: SampleInput, prototype: Any, move: Mover)
     results = op(*args, **kwargs, out=out)
     yield "values", out
     yield "inputs", _inputs(args, kwargs, move)
+    yield "gaps", [v.as_strided(v.shape, v.stride(), 0) for v in views if v.storage_offset()]
     yield "aliasing", aliasing(results, views)
 
 
