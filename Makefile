@@ -11,7 +11,7 @@ CONFORMANCE = $(BIN)/python -m torch_mydev conformance --baseline tests/known_fa
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
 .PHONY: demo test test-torch conformance conformance-quick test-page test-install test-soak
-.PHONY: test-tsan test-asan lint format bench bench-toolkit build clean
+.PHONY: test-opencl test-port test-port-full test-tsan test-asan lint format bench bench-toolkit build clean
 
 demo: build
 	$(BIN)/python -m torch_mydev demo
@@ -23,6 +23,18 @@ test: build $(INSTALLED)-test
 test-page: build $(INSTALLED)-test
 	$(BIN)/python -m pytest -m slow tests/conformance/test_page.py $(ARGS)
 
+# The OpenCL driver. It needs an OpenCL platform, such as Debian's pocl-opencl-icd.
+test-opencl: build $(INSTALLED)-test
+	$(BIN)/python -m pytest -m slow tests/driver/test_opencl.py $(ARGS)
+
+# The porting guide's steps, from a wheel. They compile a new project from cold.
+test-port: build $(INSTALLED)-test
+	$(BIN)/python -m pytest -m slow tests/porting/test_guide.py -k "not own_tests" $(ARGS)
+
+# Those, and then the new project's own tests.
+test-port-full: build $(INSTALLED)-test
+	$(BIN)/python -m pytest -m slow tests/porting/test_guide.py $(ARGS)
+
 # The suite and quick conformance on another release, as in `make test-torch TORCH=2.14.1`.
 test-torch:
 	$(MAKE) VENV=$(VENV)-$(TORCH) test conformance-quick
@@ -33,7 +45,7 @@ conformance-quick: build $(INSTALLED)-conformance
 conformance: build $(INSTALLED)-conformance
 	$(CONFORMANCE) --json build/conformance.json --html build/conformance.html
 
-# Each way to install the package. It compiles from cold once.
+# Each way to install the package.
 test-install: build $(INSTALLED)-test
 	$(BIN)/python -m pytest -m slow tests/package/test_install.py $(ARGS)
 

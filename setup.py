@@ -1,4 +1,4 @@
-"""Ships csrc/ inside the package, and builds it too where the user's torch is in sight.
+"""Ships the project inside the package, and builds csrc/ too where the user's torch is in sight.
 
 pip's isolated build can't see that torch, so it makes a pure wheel, which builds at first import.
 """
@@ -26,7 +26,13 @@ class BuildPackage(build_py):
         package = Path(self.build_lib, "torch_mydev")
         shutil.rmtree(package, ignore_errors=True)
         super().run()
-        shutil.copytree(ROOT / "csrc", package / "csrc")
+        for line in (ROOT / "MANIFEST.in").read_text("utf-8").splitlines():
+            verb, _, name = line.partition(" ")
+            target = package / name if name == "csrc" else package / "_project" / name
+            if verb == "graft":
+                shutil.copytree(ROOT / name, target, ignore=shutil.ignore_patterns("__pycache__"))
+            elif verb == "include":
+                shutil.copy(ROOT / name, target)
         if BUILD is not None:
             folder = BUILD["ensure_built"](BUILD["fingerprint"]())
             (package / "_lib").mkdir()

@@ -1,5 +1,10 @@
+import os
+
 import pytest
 import torch
+
+# The runtime's tests need queues and kernels, which a port's own driver may not have yet.
+os.environ.setdefault("MYDEV_DRIVER", "host")
 
 import torch_mydev
 

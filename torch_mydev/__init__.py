@@ -4,12 +4,26 @@ Importing this package makes `torch.device("mydev")` and `torch.mydev` work. Wit
 `MYDEV_ACTIVATE=0` it waits for `activate()`.
 """
 
+from typing import TYPE_CHECKING
+
 import _torch_mydev_entry as _entry
 from torch_mydev import autograd, nn, ops
 from torch_mydev._activation import activate
 
 __version__ = "0.1.0"
-__all__ = ["activate", "autograd", "nn", "ops"]
+__all__ = ["activate", "autograd", "census", "nn", "ops"]
+
+if TYPE_CHECKING:
+    from torch_mydev._porting.census import census
+else:
+
+    def __getattr__(name: str) -> object:
+        if name != "census":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from torch_mydev._porting.census import census
+
+        return census
+
 
 # The command activates once it has read its arguments, and reports a failure in one line.
 if not _entry.is_command() and _entry.read_flag("MYDEV_ACTIVATE", default=True):

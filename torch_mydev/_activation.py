@@ -48,7 +48,14 @@ def _register() -> None:
     displaced = torch.accelerator.current_accelerator(check_available=True)
     driver = settings.driver
     library = folder / _build.driver_file(driver) if isinstance(driver, str) else driver
-    _C.activate(str(library), settings.device_count, settings.memory, settings.link_bandwidth)
+    _C.activate(
+        str(library),
+        settings.device_count,
+        settings.memory,
+        settings.link_bandwidth,
+        settings.fallback,
+        settings.forced_fallbacks,
+    )
     torch.utils.rename_privateuse1_backend(NAME)
     from torch_mydev import _device
 
@@ -57,6 +64,11 @@ def _register() -> None:
     _accumulation.register(NAME)
     _fake_tensors.register(NAME)
     _pickling.register(NAME)
+    _warn_of_idle_patterns(settings.forced_fallbacks)
+    if settings.compare:
+        from torch_mydev._porting import shadow
+
+        _C.compare_with(shadow.start)
 
     if displaced is None:
         # torch would run the device's backward on a thread of its own, and so with a second OpenMP
@@ -68,6 +80,21 @@ def _register() -> None:
             f"pinned memory and default process groups now mean mydev. {_LEAVE_INACTIVE}",
             stacklevel=3,
         )
+
+
+def _warn_of_idle_patterns(patterns: list[str]) -> None:
+    """A bad kernel would seem to be cleared by a pattern that does not touch it."""
+    from torch_mydev import _C
+
+    ops = _C.native_ops()
+    for pattern in patterns:
+        if not any(_C.pattern_matches(pattern, op) for op in ops):
+            names = sorted({op.removeprefix("aten::").partition(".")[0].rstrip("_") for op in ops})
+            warnings.warn(
+                f'mydev: "{pattern}" in MYDEV_FORCE_FALLBACK matches no native op; '
+                f"they are {', '.join(names)}",
+                stacklevel=4,
+            )
 
 
 def _slot_taken(holder: str) -> RuntimeError:

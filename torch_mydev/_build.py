@@ -17,7 +17,12 @@ from pathlib import Path
 
 import torch
 
-DRIVERS = ("host",)
+# Each folder of csrc/drivers, with the flags that it needs. The first is the default.
+DRIVERS: dict[str, list[str]] = {
+    "host": [],
+    "starter": [],
+    "opencl": ["-ldl"],
+}
 EXTENSION = "_C" + sysconfig.get_config_var("EXT_SUFFIX")
 STAMP = "fingerprint"
 
@@ -199,13 +204,15 @@ def _extension_lines() -> Iterator[str]:
 
 def _driver_lines(name: str) -> Iterator[str]:
     folder = SOURCES / "drivers" / name
-    objects = [_Object(source, []) for source in sorted(folder.glob("*.cpp"))]
+    for_linking = [flag for flag in DRIVERS[name] if flag.startswith(("-l", "-L", "-Wl,"))]
+    own = [flag for flag in DRIVERS[name] if flag not in for_linking]
+    objects = [_Object(source, own) for source in sorted(folder.glob("*.cpp"))]
     for isa, isa_flags in _INSTRUCTION_SETS.items():
         if isa == "portable" or platform.machine() == "x86_64":
-            flags = [*_KERNEL_FLAGS, f"-DMYDEV_ISA={isa}", *isa_flags.split()]
+            flags = [*own, *_KERNEL_FLAGS, f"-DMYDEV_ISA={isa}", *isa_flags.split()]
             kernels = sorted(folder.glob("kernels/*.cpp"))
             objects += [_Object(source, flags, f".{isa}.o") for source in kernels]
-    yield from _library_lines(driver_file(name), objects, [])
+    yield from _library_lines(driver_file(name), objects, for_linking)
 
 
 class _Object:

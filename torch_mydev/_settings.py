@@ -5,10 +5,11 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from _torch_mydev_entry import read_setting
+from _torch_mydev_entry import read_flag, read_setting
 from torch_mydev import _build
 
 _MAX_DEVICES = 64
+_FALLBACKS = ("allow", "warn", "error")
 _LEAST_MEMORY = 2 << 20  # The cache takes memory from the driver in steps of this size.
 _SIZE = re.compile(
     r"([0-9]+\.?[0-9]*(?:e[0-9]{1,2})?|\.[0-9]+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE
@@ -21,15 +22,26 @@ class Settings:
     device_count: int
     memory: int  # Bytes a device; 0 leaves it to the driver.
     link_bandwidth: float  # Bytes a second; 0 is no limit.
+    fallback: int  # An index into _FALLBACKS.
+    forced_fallbacks: list[str]  # Globs of ops' names.
+    compare: bool
 
 
 def read() -> Settings:
     """Raises ValueError, naming the variable, for one that can't be used."""
-    return Settings(_driver(), _device_count(), _memory(), _link_bandwidth())
+    return Settings(
+        _driver(),
+        _device_count(),
+        _memory(),
+        _link_bandwidth(),
+        _fallback(),
+        _forced_fallbacks(),
+        read_flag("MYDEV_COMPARE", default=False),
+    )
 
 
 def _driver() -> str | Path:
-    text = read_setting("MYDEV_DRIVER") or "host"
+    text = read_setting("MYDEV_DRIVER") or next(iter(_build.DRIVERS))
     if text.lower() in _build.DRIVERS:
         return text.lower()
     path = Path(os.path.expanduser(text)).absolute()
@@ -48,6 +60,18 @@ def _device_count() -> int:
             f'mydev: MYDEV_DEVICE_COUNT="{text}" is not a whole number from 1 to {_MAX_DEVICES}'
         )
     return int(text)
+
+
+def _fallback() -> int:
+    text = read_setting("MYDEV_FALLBACK") or "allow"
+    if text.lower() not in _FALLBACKS:
+        raise ValueError(f'mydev: MYDEV_FALLBACK="{text}" is not one of {", ".join(_FALLBACKS)}')
+    return _FALLBACKS.index(text.lower())
+
+
+def _forced_fallbacks() -> list[str]:
+    patterns = read_setting("MYDEV_FORCE_FALLBACK").lower().replace(",", " ").split()
+    return [re.sub(r"^(torch\.)?(ops\.)?(aten(::|\.))?", "", pattern) for pattern in patterns]
 
 
 def _bytes(text: str) -> float | None:

@@ -13,10 +13,8 @@ struct FusedCrossEntropy : Override<FusedCrossEntropy, CrossEntropy, int64_t, c1
 static at::Tensor cross_entropy_loss(const at::Tensor& logits, const at::Tensor& target,
                                      const std::optional<at::Tensor>& weight, int64_t reduction,
                                      c10::SymInt ignore_index, double label_smoothing) {
-  return FusedCrossEntropy::run(
-
-      {logits, target, weight.value_or(at::Tensor())}, reduction, std::move(ignore_index),
-      label_smoothing);
+  return FusedCrossEntropy::run({logits, target, weight.value_or(at::Tensor())}, reduction,
+                                std::move(ignore_index), label_smoothing);
 }
 
 MYDEV_KERNELS(AutogradPrivateUse1, m) {

@@ -67,13 +67,13 @@ bool detail::may_fuse(const FusedOp& op, const Tensors& inputs) {
   const bool unsavable = at::GradMode::is_enabled() &&
                          any([](auto& input) { return input.is_inference(); }) &&
                          any([](auto& input) { return input.requires_grad(); });
-  return !must_decompose(inputs) && !unsavable && op.supports(inputs);
+  return !must_decompose(inputs) && !unsavable && op.takes(inputs);
 }
 
 at::Tensor detail::forward(AutogradContext* context, const FusedOp& op, const Tensors& inputs) {
   const auto [output, saved] = [&] {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return op.forward(inputs);
+    return op.run_forward(inputs);
   }();
   Tensors kept = inputs;
   kept.insert(kept.end(), saved.begin(), saved.end());
@@ -100,7 +100,7 @@ Tensors detail::backward(AutogradContext* context, const FusedOp& op, const at::
                      !must_decompose(kept) && is_plain_operand(grad, inputs[0]) &&
                      op.supports(inputs) &&
                      outline(kept) == context->saved_data["outline"].toIntVector();
-  const Tensors grads = fused ? op.backward(grad, inputs, saved, wanted)
+  const Tensors grads = fused ? op.run_backward(grad, inputs, saved, wanted)
                               : differentiate_decomposition(op, grad, inputs, wanted);
 
   // One for each defined input, then one for Override::forward's other argument.

@@ -4,6 +4,7 @@
 
 #include <span>
 
+#include "bridge/fallback.h"
 #include "bridge/host_call.h"
 #include "bridge/replay.h"
 #include "bridge/sparse.h"
@@ -78,12 +79,17 @@ void run_bridged(const c10::OperatorHandle& op, const Signature& signature,
                  torch::jit::Stack& stack) {
   const c10::ArrayRef<c10::IValue> values = torch::jit::last(stack, signature.arguments.size());
   const c10::Stream stream = current_stream(signature.device_of(values));
+  if (settings().fallback != Fallback::kAllow) [[unlikely]]
+    note_fallback(signature.name, values);
   if (signature.makes_host_wait(values)) note_host_wait(stream, signature.name);
   launch(
       [&] {
         Launch described{Launch::Kind::kBridged, signature.name, stream};
         for (size_t i = 0; i < values.size(); ++i) {
           add_ranges(values[i], signature.arguments[i].writes ? described.writes : described.reads);
+          for_each_tensor(values[i], [&](const at::Tensor& tensor) {
+            if (!tensor.is_cpu()) described.dtypes.push_back(tensor.scalar_type());
+          });
         }
         return described;
       },

@@ -71,14 +71,23 @@ struct Unboxed<Op, Result(Self, Others...)> {
   }
 };
 
-template <class... Ops>
-void register_unboxed(torch::Library& m) {
-  (m.impl(c10::toString(c10::OperatorName(Ops::name, Ops::overload_name)).c_str(),
-          TORCH_FN(Unboxed<Ops>::run)),
-   ...);
+template <class Op>
+void register_one(torch::Library& m) {
+  const c10::OperatorName name(Op::name, Op::overload_name);
+  if (c10::Dispatcher::singleton().findOp(name)->hasKernelForDispatchKey(
+          c10::DispatchKey::PrivateUse1))
+    return;
+  m.impl(c10::toString(name).c_str(), TORCH_FN(Unboxed<Op>::run));
 }
 
-MYDEV_KERNELS(PrivateUse1, m) {
+template <class... Ops>
+void register_unboxed(torch::Library& m) {
+  (register_one<Ops>(m), ...);
+}
+
+MYDEV_ON_ACTIVATE(kUnboxed) {
+  if (settings().fallback != Fallback::kAllow) return;  // The boxed path reports fallbacks.
+  torch::Library& m = make_library("aten", c10::DispatchKey::PrivateUse1);
   using namespace at::_ops;
   register_unboxed<add_Tensor, add__Tensor, sub_Tensor, mul_Tensor, mul__Tensor, div_Tensor,
                    div__Tensor, addcmul_, addcdiv_, lerp__Scalar, at::_ops::sqrt, relu>(m);

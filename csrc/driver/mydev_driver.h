@@ -41,7 +41,10 @@ typedef enum {
   MYDEV_FLOAT16 = 2,
   MYDEV_BFLOAT16 = 3,
   MYDEV_FLOAT32 = 4,
-  MYDEV_FLOAT64 = 5
+  MYDEV_FLOAT64 = 5,
+  MYDEV_UINT8 = 6,
+  MYDEV_INT16 = 7,
+  MYDEV_INT32 = 8
 } MydevDtype;
 
 /* Handles mean something to the driver alone. */
@@ -57,11 +60,13 @@ typedef struct {
   size_t offset; /* In bytes. */
 } MydevPtr;
 
+#define MYDEV_MAX_DIMS 8
+
 /* A tensor, as a kernel sees it. */
 typedef struct {
   MydevPtr data; /* The first element. */
   MydevDtype dtype;
-  int32_t ndim;
+  int32_t ndim; /* From 0 to MYDEV_MAX_DIMS. */
   const int64_t* sizes;
   const int64_t* strides; /* In elements; never negative. */
 } MydevOperand;
@@ -99,7 +104,8 @@ typedef struct {
 
   /* ---- Required: devices ---- */
 
-  /* Called once, before all else. Should start no thread: the process may still fork. */
+  /* Called once, before all else. Should start no thread, since the process may still fork; a
+   * driver that must should make stream_create and buffer_create fail in a forked child. */
   MydevStatus (*init)(const MydevRuntime* runtime, int32_t* device_count);
   /* The message of this thread's last failure. The driver owns it, until the next failure. */
   const char* (*last_error)(void);
@@ -157,12 +163,13 @@ typedef struct {
   MydevStatus (*pinned_create)(size_t size, void** host);
   void (*pinned_destroy)(void* host, size_t size);
 
-  /* Writes `count` copies of a pattern of 1, 2, 4, 8 or 16 bytes.
+  /* Writes `count` copies of a pattern of 1, 2, 4, 8 or 16 bytes, at a multiple of that size.
    * If NULL, torch's CPU kernel fills. */
   MydevStatus (*fill)(MydevStream stream, MydevPtr to, const void* pattern, size_t pattern_size,
                       size_t count);
 
   /* Looks up a kernel of mydev_kernels.h for the dtype of its first operand; NULL if there is none.
+   * It is asked often, and for hundreds of names at the start, so it should not compile.
    * Set both or neither. If NULL, or for a missing kernel, the op takes torch's own path. */
   MydevKernel (*kernel_find)(MydevDevice device, const char* name, MydevDtype dtype);
   MydevStatus (*kernel_launch)(MydevStream stream, MydevKernel kernel, const MydevOperand* operands,

@@ -7,6 +7,40 @@
 #ifndef MYDEV_KERNELS_H
 #define MYDEV_KERNELS_H
 
+/* Pointwise ops. The name is that of an aten overload with the `pointwise` tag whose arguments are
+ * tensors and numbers, and whose result has their dtype: "relu", "add.Tensor", "lerp.Scalar". The
+ * runtime asks for every such name, for floating-point T. One kernel serves the in-place form too.
+ *
+ *   each tensor argument   in   T, of the output's shape, with any strides
+ *   output                 out  T, with any strides; it may be exactly the first input
+ *
+ *   each number argument (real) */
+
+/* A copy between two layouts. T is an integer that stands for every dtype of its size.
+ *
+ *   input     in   T, with any strides
+ *   output    out  T, of the same shape, with any strides */
+#define MYDEV_COPY "copy"
+
+/* Reductions, for floating-point T. amax and amin pass a NaN on.
+ *
+ *   input     in   T, with any strides
+ *   output    out  T, of the input's shape but with size 1 in each dimension that is reduced */
+#define MYDEV_SUM "sum"
+#define MYDEV_MEAN "mean"
+#define MYDEV_AMAX "amax"
+#define MYDEV_AMIN "amin"
+
+/* output = alpha * a @ b + beta * addend, for floating-point T. Operands have any strides.
+ *
+ *   a         in   T [B, M, K]
+ *   b         in   T [B, K, N]
+ *   addend    in?  T [B, M, N]
+ *   output    out  T [B, M, N]
+ *
+ *   alpha (real), beta (real) */
+#define MYDEV_MATMUL "matmul"
+
 /* Cross-entropy. Operands have any strides. There is one row for each index of [N, d...].
  *
  *   logits    in   T [N, C, d...]

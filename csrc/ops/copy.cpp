@@ -1,7 +1,8 @@
-// copy_ and item(). A driver only moves runs of bytes, so a copy that changes layout or dtype is
+// copy_ and item(). A link only moves runs of bytes, so a copy that changes layout or dtype is
 // done on one side of the link, and the bytes then cross as they are.
 
 #include <ATen/MemoryOverlap.h>
+#include <ATen/TensorIterator.h>
 #include <ATen/ops/_local_scalar_dense.h>
 #include <ATen/ops/copy.h>
 #include <ATen/ops/empty.h>
@@ -9,7 +10,12 @@
 #include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
+#include <bit>
+
 #include "bridge/bridge.h"
+#include "driver/mydev_kernels.h"
+#include "ops/native_call.h"
+#include "ops/pointwise.h"
 #include "runtime/activation.h"
 #include "runtime/capture.h"
 #include "runtime/event.h"
@@ -108,6 +114,32 @@ void copy_across(const at::Tensor& to, const at::Tensor& from, bool non_blocking
   transfer_between_devices(to, source);
 }
 
+NativeOp copy_op("aten::copy_");
+
+// A change of layout on one device. Returns false if the driver has no kernel for it.
+bool copy_by_kernel(const at::Tensor& to, const at::Tensor& from) {
+  static const bool has_kernel = driver_has_kernel(MYDEV_COPY);
+  if (!has_kernel || !copy_op.is_allowed() || to.dtype() != from.dtype() || to.itemsize() > 8 ||
+      to.is_conj() || from.is_conj() || to.is_neg() || from.is_neg() || from._is_zerotensor()) {
+    return false;
+  }
+  constexpr at::ScalarType kBySize[] = {at::kByte, at::kShort, at::kInt, at::kLong};
+  const at::ScalarType bits = kBySize[std::countr_zero(to.itemsize())];
+  const at::Tensor target = to.view(bits), source = from.view(bits);
+  const Kernel kernel(MYDEV_COPY, source);
+  if (!kernel || !is_plain_operand(target, source) || !is_plain_operand(source, source))
+    return false;
+
+  NativeCall call(copy_op, to.scalar_type(), [&] { return Values{to, from, false}; });
+  launch_pointwise(kernel, at::TensorIteratorConfig()
+                               .add_output(target)
+                               .add_const_input(source)
+                               .resize_outputs(false)
+                               .build());
+  call.finish(to);
+  return true;
+}
+
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
   // The CPU's copy between float16 and float32 overlooks the negative bit, so do one at a time.
   if (to.dtype() != from.dtype() && (to.is_neg() || from.is_neg())) {
@@ -120,7 +152,7 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
       void* target = writable_bytes(to);
       copy_on_device(current_stream(to.device().index()), target, range_of(from).address,
                      to.nbytes());
-    } else {
+    } else if (to.numel() == 0 || !copy_by_kernel(to, from)) {
       run_bridged<at::_ops::copy_>(to, from, false);
     }
     return to;

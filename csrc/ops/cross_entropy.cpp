@@ -54,7 +54,17 @@ struct Operands {
   const at::Tensor &logits, &target, &weight;
 };
 
+NativeOp native_op("aten::cross_entropy_loss");
+
 }  // namespace
+
+const NativeOp& CrossEntropy::op() const {
+  return native_op;
+}
+
+Values CrossEntropy::arguments(const Tensors& inputs) const {
+  return {inputs[0], inputs[1], inputs[2], reduction_, ignore_index_, label_smoothing_};
+}
 
 at::Tensor CrossEntropy::decompose(const Tensors& inputs) const {
   const Operands in(inputs);
@@ -82,7 +92,10 @@ bool CrossEntropy::supports(const Tensors& inputs) const {
 
   const bool is_byte =
       in.target.scalar_type() == at::kByte && in.target.device() == logits.device();
-  if (!is_byte && !is_plain_operand(in.target, logits)) return false;
+  const bool is_long = in.target.scalar_type() == at::kLong;
+  if (!is_byte && !(is_plain_operand(in.target, logits) && (is_long || in.has_probabilities()))) {
+    return false;
+  }
   const bool target_fits = in.has_probabilities()
                                ? in.target.sizes() == logits.sizes() && ignore_index_ < 0
                                : in.target.sizes() == at::IntArrayRef(in.row_shape());

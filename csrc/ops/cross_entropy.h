@@ -12,6 +12,8 @@ class CrossEntropy final : public FusedOp {
         ignore_index_(std::move(ignore_index)),
         label_smoothing_(label_smoothing) {}
 
+  const NativeOp& op() const override;
+  Values arguments(const Tensors& inputs) const override;
   at::Tensor decompose(const Tensors& inputs) const override;
   bool supports(const Tensors& inputs) const override;
   Forward forward(const Tensors& inputs) const override;

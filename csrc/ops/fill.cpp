@@ -4,6 +4,7 @@
 #include <torch/library.h>
 
 #include "bridge/bridge.h"
+#include "ops/native_call.h"
 #include "runtime/activation.h"
 #include "runtime/kernel.h"
 #include "runtime/transfer.h"
@@ -12,7 +13,7 @@ namespace mydev {
 namespace {
 
 // Returns false where the driver's fill, which writes one run of bytes, does not fit.
-bool fill_through_driver(const at::Tensor& self, const at::Scalar& value) {
+bool fill_through_driver(const at::Tensor& self, const at::Scalar& value = 0) {
   const at::ScalarType dtype = self.scalar_type();
   const bool is_common = dtype <= at::kDouble || dtype == at::kBool || dtype == at::kBFloat16;
   if (!is_common || self.numel() == 0 || self.is_neg() || !self.is_non_overlapping_and_dense()) {
@@ -26,8 +27,20 @@ bool fill_through_driver(const at::Tensor& self, const at::Scalar& value) {
   });
 }
 
+NativeOp fill_op("aten::fill_.Scalar"), zero_op("aten::zero_");
+
+// `value` is among the arguments of fill_, and not of zero_.
+template <class... Value>
+bool fill_natively(const NativeOp& op, const at::Tensor& self, const Value&... value) {
+  if (!op.is_allowed()) return false;
+  NativeCall call(op, self.scalar_type(), [&] { return Values{self, value...}; });
+  if (!fill_through_driver(self, value...)) return false;
+  call.finish(self);
+  return true;
+}
+
 at::Tensor& fill_scalar(at::Tensor& self, const at::Scalar& value) {
-  if (!fill_through_driver(self, value)) run_bridged<at::_ops::fill__Scalar>(self, value);
+  if (!fill_natively(fill_op, self, value)) run_bridged<at::_ops::fill__Scalar>(self, value);
   return self;
 }
 
@@ -39,7 +52,7 @@ at::Tensor& fill_tensor(at::Tensor& self, const at::Tensor& value) {
 }
 
 at::Tensor& zero_(at::Tensor& self) {
-  if (!fill_through_driver(self, 0)) run_bridged<at::_ops::zero_>(self);
+  if (!fill_natively(zero_op, self)) run_bridged<at::_ops::zero_>(self);
   return self;
 }
 

@@ -5,6 +5,8 @@
 
 #include <vector>
 
+#include "ops/native_call.h"
+
 namespace mydev {
 
 using Tensors = std::vector<at::Tensor>;
@@ -20,6 +22,10 @@ class FusedOp {
     Tensors saved;  // For backward, beside the inputs.
   };
 
+  // The op, and its arguments in the schema's order, for the census and MYDEV_COMPARE.
+  virtual const NativeOp& op() const = 0;
+  virtual Values arguments(const Tensors& inputs) const = 0;
+
   // torch's own implementation. It takes all that the kernels can't, and raises the op's errors.
   virtual at::Tensor decompose(const Tensors& inputs) const = 0;
 
@@ -30,9 +36,15 @@ class FusedOp {
   virtual Tensors backward(const at::Tensor& grad, const Tensors& inputs, const Tensors& saved,
                            const std::vector<bool>& wanted) const = 0;
 
+  // The three above, as the user's settings and the tools want them called.
+  bool takes(const Tensors& inputs) const { return op().is_allowed() && supports(inputs); }
+  Forward run_forward(const Tensors& inputs) const;
+  Tensors run_backward(const at::Tensor& grad, const Tensors& inputs, const Tensors& saved,
+                       const std::vector<bool>& wanted) const;
+
   // The op's kernel under PrivateUse1, which is reached where autograd is off.
   at::Tensor run(const Tensors& inputs) const {
-    return supports(inputs) ? forward(inputs).output : decompose(inputs);
+    return takes(inputs) ? run_forward(inputs).output : decompose(inputs);
   }
 };
 

@@ -22,7 +22,17 @@ at::Tensor contiguous_like(const at::Tensor& tensor) {
   return at::empty(tensor.sizes(), tensor.options());
 }
 
+NativeOp native_op("aten::rms_norm");
+
 }  // namespace
+
+const NativeOp& RmsNorm::op() const {
+  return native_op;
+}
+
+Values RmsNorm::arguments(const Tensors& inputs) const {
+  return {inputs[0], normalized_shape_, inputs[1], eps_};
+}
 
 at::Tensor RmsNorm::as_rows(const at::Tensor& tensor) const {
   if (!tensor.defined()) return tensor;

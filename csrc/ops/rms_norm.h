@@ -10,6 +10,8 @@ class RmsNorm final : public FusedOp {
   RmsNorm(c10::SymIntArrayRef normalized_shape, std::optional<double> eps)
       : normalized_shape_(normalized_shape.vec()), eps_(eps) {}
 
+  const NativeOp& op() const override;
+  Values arguments(const Tensors& inputs) const override;
   at::Tensor decompose(const Tensors& inputs) const override;
   bool supports(const Tensors& inputs) const override;
   Forward forward(const Tensors& inputs) const override;

@@ -6,5 +6,6 @@
 namespace mydev {
 
 void bind_memory(pybind11::module_& m);
+void bind_porting(pybind11::module_& m);
 
 }  // namespace mydev

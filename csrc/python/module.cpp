@@ -28,8 +28,10 @@ void raise_pending_signal() {
 void bind_device(py::module_& m) {
   m.def("slot_is_taken", slot_is_taken);
   m.def("autograd_engine_has_started", autograd_engine_has_started);
-  m.def("activate", [](std::string driver_path, int count, uint64_t memory, double link_bandwidth) {
-    activate({std::move(driver_path), count, memory, link_bandwidth});
+  m.def("activate", [](std::string driver_path, int count, uint64_t memory, double link_bandwidth,
+                       int fallback, std::vector<std::string> forced_fallbacks) {
+    activate({std::move(driver_path), count, memory, link_bandwidth,
+              static_cast<Fallback>(fallback), std::move(forced_fallbacks)});
   });
   m.def("driver_name", driver_name);
   m.def("device_count", device_count);
@@ -79,6 +81,7 @@ PYBIND11_MODULE(_C, m) {
   mydev::bind_device(m);
   mydev::bind_streams(m);
   mydev::bind_memory(m);
+  mydev::bind_porting(m);
   mydev::bind_op_stack(m);
   mydev::bind_launch_log(m);
   // c10's errors become the same Python exceptions as in torch's own functions.

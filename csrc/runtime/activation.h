@@ -25,7 +25,11 @@ bool slot_is_taken();
 enum class Phase {
   kRuntime,
   kKernels,
-  kBridge  // Last, since it takes the ops that have no kernel by then.
+  kNative,
+  // Each of these takes ops that have no kernel by then.
+  kPointwise,
+  kUnboxed,
+  kBridge
 };
 
 bool on_activate(Phase phase, void (*step)());

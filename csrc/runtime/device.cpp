@@ -16,6 +16,7 @@ namespace {
 
 MydevDriver table{};
 MydevRuntime lent{};
+Settings& in_force = *new Settings;  // Other threads may launch while the process exits.
 c10::DeviceIndex count = 0;
 MydevDeviceInfo infos[kMaxDevices];
 std::atomic<bool> used = false;
@@ -52,6 +53,7 @@ void open_driver(const Settings& settings) {
   }
 
   table = opened;
+  in_force = settings;
   count = static_cast<c10::DeviceIndex>(offered);
   pthread_atfork(nullptr, nullptr, [] {
     forked = true;
@@ -61,6 +63,10 @@ void open_driver(const Settings& settings) {
   std::atexit([] {
     if (table.shutdown != nullptr && !bad_fork) table.shutdown();
   });
+}
+
+const Settings& settings() {
+  return in_force;
 }
 
 const MydevDriver& driver() {
@@ -94,6 +100,15 @@ void throw_driver_error(MydevStatus status) {
 const std::string& driver_name() {
   static const std::string name = table.name;
   return name;
+}
+
+bool driver_has_kernel(const char* name) {
+  for (int device = 0; table.kernel_find != nullptr && device < count; ++device) {
+    for (int dtype = MYDEV_INT64; dtype <= MYDEV_INT32; ++dtype) {
+      if (table.kernel_find(device, name, static_cast<MydevDtype>(dtype))) return true;
+    }
+  }
+  return false;
 }
 
 c10::DeviceIndex device_count() noexcept {

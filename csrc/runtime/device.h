@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "driver/mydev_driver.h"
 
@@ -14,15 +15,20 @@ namespace mydev {
 constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
 constexpr int kMaxDevices = 64;
 
+enum class Fallback { kAllow, kWarn, kError };
+
 struct Settings {
   std::string driver_path;
   int device_count = 0;
   uint64_t memory = 0;        // Bytes a device; 0 leaves it to the driver.
   double link_bandwidth = 0;  // Bytes a second; 0 is no limit.
+  Fallback fallback = Fallback::kAllow;
+  std::vector<std::string> forced_fallbacks;  // Globs of ops' names.
 };
 
 // Throws if the driver is unfit, and then leaves nothing changed.
 void open_driver(const Settings& settings);
+const Settings& settings();
 
 // Marks the device as used, and throws in a process that was forked after it was.
 const MydevDriver& driver();
@@ -40,6 +46,8 @@ inline bool check(MydevStatus status) {
 }
 
 const std::string& driver_name();
+// For any device and dtype. Asking does not count as using the device.
+bool driver_has_kernel(const char* name);
 c10::DeviceIndex device_count() noexcept;
 // total_memory has the user's cap applied.
 const MydevDeviceInfo& device_info(c10::DeviceIndex device);

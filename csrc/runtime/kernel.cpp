@@ -8,6 +8,12 @@ namespace {
 // MYDEV_ABSENT if the ABI has no such dtype.
 MydevDtype dtype_of(const at::Tensor& tensor) {
   switch (tensor.scalar_type()) {
+    case at::kByte:
+      return MYDEV_UINT8;
+    case at::kShort:
+      return MYDEV_INT16;
+    case at::kInt:
+      return MYDEV_INT32;
     case at::kLong:
       return MYDEV_INT64;
     case at::kHalf:
@@ -106,7 +112,8 @@ void Kernel::launch(at::TensorList inputs, at::TensorList outputs,
 bool is_plain_operand(const at::Tensor& tensor, const at::Tensor& first_operand) {
   return tensor.is_privateuseone() && tensor.device() == first_operand.device() &&
          tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_neg() &&
-         !tensor._is_zerotensor() && tensor.numel() != 0 && dtype_of(tensor) != MYDEV_ABSENT;
+         !tensor._is_zerotensor() && tensor.numel() != 0 && tensor.dim() <= MYDEV_MAX_DIMS &&
+         dtype_of(tensor) != MYDEV_ABSENT;
 }
 
 }  // namespace mydev

@@ -10,11 +10,26 @@ namespace mydev {
 namespace {
 
 thread_local bool is_launching = false;
+thread_local const OpCall* outermost_call = nullptr;
+thread_local uint64_t calls_made = 0;
 std::mutex mutex;
 // Never destroyed, since other threads may launch while the process exits.
 auto& observers = *new std::vector<std::shared_ptr<LaunchObserver>>;
 
 }  // namespace
+
+OpCall::OpCall(const std::string& name, c10::ScalarType dtype)
+    : name(name), dtype(dtype), serial(++calls_made) {
+  if (outermost_call == nullptr) outermost_call = this;
+}
+
+OpCall::~OpCall() {
+  if (outermost_call == this) outermost_call = nullptr;
+}
+
+const OpCall* OpCall::current() {
+  return outermost_call;
+}
 
 void add_observer(std::shared_ptr<LaunchObserver> observer) {
   const std::lock_guard lock(mutex);

@@ -1,6 +1,7 @@
 // The one point that all work on the device passes. Tools watch it; ops know nothing of them.
 #pragma once
 
+#include <c10/core/ScalarType.h>
 #include <c10/core/Stream.h>
 #include <c10/util/FunctionRef.h>
 
@@ -28,6 +29,7 @@ struct Launch {
   std::vector<Range> reads{};  // Some ranges may be empty.
   // A bridged op's results exist only once it has run, so only after() sees them here.
   std::vector<Range> writes{};
+  std::vector<c10::ScalarType> dtypes{};  // Of the operands, where the launch knows them.
   // Made on behalf of another launch or of an observer, as the copies around an unmapped op are.
   bool is_nested = false;
 
@@ -41,6 +43,20 @@ struct Launch {
 inline bool wants_replay(const Launch* launch) {
   return launch != nullptr && launch->wants_replay;
 }
+
+// While one lives, this thread's launches are the work of one call of a native op.
+struct OpCall {
+  OpCall(const std::string& name, c10::ScalarType dtype);
+  OpCall(const OpCall&) = delete;
+  ~OpCall();
+
+  // The outermost one, or null.
+  static const OpCall* current();
+
+  const std::string& name;
+  const c10::ScalarType dtype;
+  const uint64_t serial;  // Unique within the thread, and never 0.
+};
 
 // Called on the launching thread, whichever that is.
 struct LaunchObserver {

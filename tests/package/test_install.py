@@ -1,15 +1,14 @@
 """Each way to install gives a package that trains outside the checkout."""
 
-import os
 import shutil
 import sys
-from importlib.metadata import distribution
-from pathlib import Path
 
 import pytest
+import torch
 
-from support import ROOT, run
-from torch_mydev import _extension
+from support import run
+from support.environments import Environment, copy_working_tree
+from torch_mydev import _build, _extension
 
 pytestmark = pytest.mark.slow
 
@@ -24,11 +23,7 @@ print(x.grad.tolist(), torch_mydev.__file__)
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
     """A repository of the working tree, in a folder with an awkward name."""
-    folder = tmp_path_factory.mktemp("source") / "my clone"
-    for name in run(["git", "ls-files", "-co", "--exclude-standard"]).stdout.splitlines():
-        if (ROOT / name).is_file():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name)
+    folder = copy_working_tree(tmp_path_factory.mktemp("source") / "my clone")
     author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], [*author, "commit", "-m", "Test"]):
         run(["git", *command], cwd=folder)
@@ -37,28 +32,18 @@ def source(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cache(tmp_path_factory):
-    """Installs of the same sources share a build, so only the first compiles."""
-    return tmp_path_factory.mktemp("cache")
+    """It has this checkout's build, which an install finds only if its sources are whole."""
+    folder = tmp_path_factory.mktemp("cache")
+    build = folder / "torch_mydev" / f"torch-{torch.__version__}-{_build.fingerprint()}"
+    build.mkdir(parents=True)
+    for name in (*_build.products(), _build.STAMP):
+        shutil.copy(_extension.load() / name, build)
+    return folder
 
 
 @pytest.fixture
 def venv(tmp_path, cache):
-    """Runs a command of a new environment, which has links to this one's packages, but not ours."""
-    folder = tmp_path / "venv"
-    run([sys.executable, "-m", "venv", "--without-pip", folder])
-    (packages,) = folder.glob("lib/*/site-packages")
-    here = Path(distribution("torch").locate_file(""))
-    for path in here.iterdir():
-        if "torch_mydev" not in path.name:
-            (packages / path.name).symlink_to(path)
-
-    def in_venv(program, *arguments, **settings):
-        # This environment's scripts have ninja.
-        settings |= {"XDG_CACHE_HOME": cache, "PATH": f"{sys.prefix}/bin:{os.environ['PATH']}"}
-        return run([folder / "bin" / program, *arguments], cwd=tmp_path, **settings)
-
-    in_venv.packages = packages
-    return in_venv
+    return Environment(tmp_path, XDG_CACHE_HOME=cache)
 
 
 def install_and_use(venv, *arguments, **settings):
@@ -68,9 +53,9 @@ def install_and_use(venv, *arguments, **settings):
     assert installed.startswith("Successfully installed torch")
     assert len(installed.split()) == 3, "pip installed more than this package"
     used = venv("python", "-c", USE)
+    assert "building" not in used.stderr
     assert used.stdout == f"[[-0.5, 0.5]] {venv.packages}/torch_mydev/__init__.py\n"
     assert "mydev:0" in venv("mydev", "info").stdout
-    return used
 
 
 def test_plain_install(venv, source):
@@ -89,8 +74,7 @@ def test_wheel_from_an_sdist(venv, source, tmp_path):
 def test_install_without_isolation_builds_ahead_and_rebuilds_for_another_torch(venv, source):
     # The sources are this checkout's, so its build spares the installer from compiling again.
     built = _extension.load().parent
-    used = install_and_use(venv, "--no-build-isolation", source, MYDEV_BUILD_DIR=built)
-    assert "building" not in used.stderr
+    install_and_use(venv, "--no-build-isolation", source, MYDEV_BUILD_DIR=built)
     assert f"{venv.packages}/torch_mydev/_lib" in venv("mydev", "info").stdout
 
     other_torch = "import os, torch; torch.__version__ = '2.99.0'; os.environ['CXX'] = 'false'; "

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import importlib
 import importlib.util
-import os
 import signal
 import sys
 from pathlib import Path
@@ -13,7 +12,7 @@ from pathlib import Path
 import torch
 
 from torch_mydev._activation import NAME
-from torch_mydev._cli.arguments import positive, words
+from torch_mydev._cli.arguments import check_writable, path, positive, words
 from torch_mydev.conformance._baseline import Baseline, read_baseline
 from torch_mydev.conformance._results import SUITES
 from torch_mydev.conformance._running.pool import Settings, WorkerError, usable_cores
@@ -44,10 +43,10 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
     add("--jobs", type=positive, default=jobs, metavar="N", help="workers; default: %(default)s")
     add("--timeout", type=positive, default=120, metavar="S", help="a step; default: %(default)s")
     add("--fresh", action="store_true", help="do not resume an interrupted run")
-    add("--json", type=_path, metavar="F", help="write the report as data")
-    add("--html", type=_path, metavar="F", help="write the report as one page")
-    add("--junit", type=_path, metavar="F", help="write the report as JUnit XML")
-    add("--baseline", type=_path, metavar="F", help="a JSON report whose failures are known")
+    add("--json", type=path, metavar="F", help="write the report as data")
+    add("--html", type=path, metavar="F", help="write the report as one page")
+    add("--junit", type=path, metavar="F", help="write the report as JUnit XML")
+    add("--baseline", type=path, metavar="F", help="a JSON report whose failures are known")
     parser.set_defaults(run=run, needs_device=False)
 
 
@@ -70,16 +69,16 @@ def _grade(arguments: argparse.Namespace) -> int:
     from torch_mydev.conformance._running.sweep import Selection, sweep
 
     baseline = read_baseline(arguments.baseline) if arguments.baseline else Baseline()
-    outputs = {flag: path for flag in _REPORTS if (path := getattr(arguments, flag))}
+    outputs = {flag: file for flag in _REPORTS if (file := getattr(arguments, flag))}
     _prepare(outputs, arguments.baseline)
     suites = [suite for suite in SUITES if suite in (arguments.suite or SUITES)]
     selection = Selection(suites, arguments.dtype, arguments.k or [])
     settings = Settings(arguments.quick, arguments.jobs, arguments.timeout)
 
     with sweep(_target(arguments), selection, settings, arguments.fresh) as report:
-        for flag, path in outputs.items():
+        for flag, file in outputs.items():
             form = importlib.import_module(f"torch_mydev.conformance._reports.{_REPORTS[flag]}")
-            path.write_text(form.render(report, baseline), encoding="utf-8")
+            file.write_text(form.render(report, baseline), encoding="utf-8")
     encoding = sys.stdout.encoding
     print(terminal.render(report, baseline).encode(encoding, "backslashreplace").decode(encoding))
     if all(result.verdict == "skipped" for result in report.results):
@@ -94,29 +93,18 @@ def _target(arguments: argparse.Namespace) -> Target:
 
 def _prepare(outputs: dict[str, Path], baseline: Path | None) -> None:
     """A sweep takes long, so a path that can't be written is refused before it."""
-    if len({path.resolve() for path in outputs.values()}) < len(outputs):
+    if len({file.resolve() for file in outputs.values()}) < len(outputs):
         raise ValueError("two reports can't go to the same file")
-    for flag, path in outputs.items():
-        if flag != "json" and baseline is not None and path.resolve() == baseline.resolve():
+    for flag, file in outputs.items():
+        if flag != "json" and baseline is not None and file.resolve() == baseline.resolve():
             raise ValueError(f"--{flag} would overwrite the baseline {baseline}")
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            is_new = not path.exists()
-            path.open("a").close()
-            if is_new:
-                path.resolve().unlink()
-        except OSError as error:
-            raise ValueError(f"can't write --{flag} {path}: {error.strerror}") from None
+        check_writable(f"--{flag}", file)
 
 
 def _device(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("the device has no name")
     return text.strip().lower()
-
-
-def _path(text: str) -> Path:
-    return Path(os.path.expanduser(text))
 
 
 def _suites(text: str) -> list[str]:

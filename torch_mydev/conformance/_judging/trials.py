@@ -14,7 +14,7 @@ from torch_mydev.conformance._judging.moving import Mover, is_dense, tensors_in
 from torch_mydev.conformance._judging.run import Run, Wrong
 from torch_mydev.conformance._judging.snapshots import Snapshot
 from torch_mydev.conformance._judging.tolerances import Tolerance
-from torch_mydev.conformance._judging.values import References, difference
+from torch_mydev.conformance._judging.values import References, comparable, difference
 
 # A trial takes its inputs through the mover, and yields outcomes with their names. Those that the
 # CPU gives before it raises are compared, so an op with no backward has its values judged.
@@ -32,6 +32,25 @@ class Rules:
     dtype: torch.dtype
     override: Tolerance = field(default_factory=Tolerance)
     values_are_undefined: bool = False
+    # For real workloads, whose gradients may lie wholly under torch's fixed absolute tolerance.
+    scales_with_values: bool = False
+
+    def tolerance_for(self, expected: Snapshot) -> Tolerance:
+        # A Python float is only as exact as the tensors that it came from.
+        dtype = expected.traits.get("dtype", self.dtype)
+        tolerance = self.override.for_dtype(dtype)
+        if not (
+            self.scales_with_values
+            and tolerance.rtol
+            and expected.values is not None
+            and expected.values.numel()
+        ):
+            return tolerance
+        largest = float(comparable(expected.values).abs().nan_to_num(0, 0, 0).max())
+        info = torch.finfo(dtype)
+        return Tolerance(
+            tolerance.rtol, (2 if dtype.itemsize < 4 else 64) * info.eps * max(largest, info.tiny)
+        )
 
 
 class Kind(enum.Enum):
@@ -204,8 +223,7 @@ def _value_fault(
     for index, (actual, expected) in enumerate(zip(ours, theirs, strict=True)):
         if actual.values is None or expected.values is None:
             continue
-        # A Python float is only as exact as the tensors that it came from.
-        tolerance = rules.override.for_dtype(expected.traits.get("dtype", rules.dtype))
+        tolerance = rules.tolerance_for(expected)
         if fault := difference(actual.values, expected.values, tolerance, references(index)):
             return _place(index, theirs) + fault
     return None

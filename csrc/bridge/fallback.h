@@ -1,0 +1,17 @@
+// What the user allows the bridge to do: MYDEV_FALLBACK and MYDEV_FORCE_FALLBACK.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <string>
+
+namespace mydev {
+
+// Whether the op's native kernel is to be passed over. The name is like aten::add_.Tensor.
+bool is_forced_to_fall_back(const std::string& op);
+bool pattern_matches(const std::string& pattern, const std::string& op);
+
+// Warns or throws before the op goes over the bridge, where the setting is not `allow`.
+void note_fallback(const std::string& op, c10::ArrayRef<c10::IValue> arguments);
+
+}  // namespace mydev

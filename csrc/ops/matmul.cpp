@@ -1,0 +1,62 @@
+#include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty.h>
+
+#include "driver/mydev_kernels.h"
+#include "ops/native.h"
+
+namespace mydev {
+namespace {
+
+// beta * addend + alpha * a @ b, for matrices (ndim 2) or batches of them (3).
+Maybe multiply(int64_t ndim, const at::Tensor& a, const at::Tensor& b,
+               const at::Tensor& addend = {}, const at::Scalar& beta = 0,
+               const at::Scalar& alpha = 1) {
+  const Kernel kernel(MYDEV_MATMUL, a);
+  const auto fits = [&](const at::Tensor& t) {
+    return is_plain_operand(t, a) && t.dtype() == a.dtype();
+  };
+  if (!kernel || !a.is_floating_point() || !fits(a) || !fits(b) || a.dim() != ndim ||
+      b.dim() != ndim || a.size(-1) != b.size(-2) || (ndim == 3 && a.size(0) != b.size(0)) ||
+      alpha.isComplex() || beta.isComplex() || alpha.toDouble() == 0) {
+    return std::nullopt;
+  }
+  at::DimVector shape(a.sizes());
+  shape.back() = b.size(-1);
+  if (addend.defined() && !(fits(addend) && at::is_expandable_to(addend.sizes(), shape))) {
+    return std::nullopt;
+  }
+
+  const auto batched = [&](const at::Tensor& t) { return ndim == 2 ? t.unsqueeze(0) : t; };
+  const at::Tensor result = at::empty(shape, a.options());
+  // With a beta of 0, a NaN in the addend must not show.
+  kernel.launch(
+      {batched(a), batched(b), beta.toDouble() == 0 ? at::Tensor() : batched(addend.expand(shape))},
+      {batched(result)}, {{.real = alpha.toDouble()}, {.real = beta.toDouble()}});
+  return result;
+}
+
+Maybe mm(const at::Tensor& a, const at::Tensor& b) {
+  return multiply(2, a, b);
+}
+
+Maybe bmm(const at::Tensor& a, const at::Tensor& b) {
+  return multiply(3, a, b);
+}
+
+Maybe addmm(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b,
+            const at::Scalar& beta, const at::Scalar& alpha) {
+  return multiply(2, a, b, addend, beta, alpha);
+}
+
+Maybe baddbmm(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b,
+              const at::Scalar& beta, const at::Scalar& alpha) {
+  return multiply(3, a, b, addend, beta, alpha);
+}
+
+MYDEV_NATIVE("mm", mm, MYDEV_MATMUL);
+MYDEV_NATIVE("bmm", bmm, MYDEV_MATMUL);
+MYDEV_NATIVE("addmm", addmm, MYDEV_MATMUL);
+MYDEV_NATIVE("baddbmm", baddbmm, MYDEV_MATMUL);
+
+}  // namespace
+}  // namespace mydev

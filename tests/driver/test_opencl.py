@@ -1,0 +1,83 @@
+"""The OpenCL driver. The slow tests need a platform; with PoCL they get two devices."""
+
+import sys
+
+import pytest
+
+from support import ROOT, run, run_python, run_tests
+from support.conformance import conformance
+
+OPENCL = {"MYDEV_DRIVER": "opencl", "POCL_DEVICES": "pthread pthread"}
+
+
+def test_without_opencl_the_error_says_what_to_install(tmp_path):
+    command = [sys.executable, "-m", "torch_mydev", "info"]
+    process = run(command, check=False, MYDEV_DRIVER=" OpenCL", OCL_ICD_VENDORS=tmp_path)
+    assert (process.returncode, "apt install pocl-opencl-icd" in process.stderr) == (1, True)
+
+
+@pytest.mark.slow
+def test_keeps_the_contract():
+    run([sys.executable, "-m", "torch_mydev", "check-driver", "opencl"], **OPENCL)
+
+
+@pytest.mark.slow
+def test_unknown_platform_is_named():
+    process = run_python("import torch_mydev", check=False, MYDEV_OPENCL_PLATFORM="none", **OPENCL)
+    assert "is part of no platform's name; there are: " in process.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compare", [0, 1])
+def test_mlp_trains_with_no_fallback(compare):
+    code = """
+        import copy, torch, torch_mydev
+        from torch import nn
+
+        torch.manual_seed(0)
+        start = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
+        x, target = torch.randn(64, 784), torch.randint(10, (64,))
+
+        def train(device):
+            model, losses = copy.deepcopy(start).to(device), []
+            optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, weight_decay=1e-3)
+            for _ in range(4):
+                optimizer.zero_grad()
+                loss = nn.functional.cross_entropy(model(x.to(device)), target.to(device))
+                loss.backward()
+                optimizer.step()
+                losses.append(loss.detach().cpu())
+            return losses, [parameter.detach().cpu() for parameter in model.parameters()]
+
+        torch.testing.assert_close(train("mydev"), train("cpu"))
+    """
+    assert run_python(code, MYDEV_FALLBACK="error", MYDEV_COMPARE=compare, **OPENCL).stderr == ""
+
+
+@pytest.mark.slow
+def test_a_forked_child_gets_an_error_and_no_hang():
+    code = """
+        import os, torch, torch_mydev
+        if os.fork() == 0:
+            torch.ones(2, device="mydev")
+        else:
+            os.wait()
+    """
+    assert "use the 'spawn' start method" in run_python(code, timeout=60, **OPENCL).stderr
+
+
+@pytest.mark.slow
+def test_cross_entropy_in_all_its_forms():
+    run_tests("tests/autograd/test_cross_entropy.py", **OPENCL)
+
+
+@pytest.mark.slow
+def test_its_kernels_and_its_runtime_conform(tmp_path):
+    ops = """abs neg exp log sqrt rsqrt reciprocal nn.functional.relu sigmoid tanh add sub mul
+        div.no_rounding_mode maximum minimum lerp addcmul addcdiv sum mean amax amin mm bmm addmm
+        baddbmm clone contiguous nn.functional.cross_entropy""".split()
+    cases = [f"ops/{op}/float[36]*" for op in ops] + [f"ops/{op}@errors/" for op in ("add", "mean")]
+    known = ROOT / "tests/known_failures.json"
+    options = ["-k", ",".join([*cases, "runtime/", "optim/*/float32"]), "--baseline", known]
+    process, _ = conformance(tmp_path, *options, **OPENCL)
+    assert process.returncode == 0, process.stdout + process.stderr

@@ -1,0 +1,72 @@
+"""Follows docs/porting.md as a new vendor would: from an installed wheel, in an empty folder."""
+
+import os
+import re
+import sys
+import time
+
+import pytest
+
+from support import ROOT, run
+from support.environments import Environment, copy_working_tree
+
+pytestmark = pytest.mark.slow
+BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/porting.md").read_text(), re.S | re.M)
+
+
+@pytest.fixture(scope="module")
+def vendor(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vendor")
+    source = copy_working_tree(tmp_path_factory.mktemp("wheel") / "source")
+    run([sys.executable, "-m", "build", "--outdir", source / "dist", source])
+    python = Environment(folder, ACME_CXXFLAGS=os.environ.get("MYDEV_CXXFLAGS", ""))
+    python("python", "-m", "pip", "install", *source.glob("dist/*.whl"))
+    return python
+
+
+@pytest.fixture(scope="module")
+def printed(vendor):
+    """What each shell block of the guide prints. The other blocks are files, named in line one."""
+    (_, scaffold), *rest = BLOCKS
+    start, outputs = time.monotonic(), {}
+    vendor("bash", "-ec", scaffold.splitlines()[0])
+    vendor("python", "-m", "pip", "uninstall", "--yes", "torch-mydev")
+    project = vendor.folder / "torch_acme"
+    for language, text in rest:
+        if language == "sh":
+            process = vendor("bash", "-ec", text, cwd=project, timeout=1500)
+            outputs[text] = process.stdout + process.stderr
+            print(f"{time.monotonic() - start:.0f} s after `new`: {text.splitlines()[-1]}")
+        elif language != "text":
+            (project / text.split()[1]).write_text(text)
+    return lambda words: [output for text, output in outputs.items() if words in text]
+
+
+def test_the_new_backend_trains_the_demo_on_its_own_driver(printed):
+    (output,) = printed(" demo")
+    assert float(re.search(r"^acme +([\d.]+)%", output, re.M)[1]) >= 95
+    assert re.search(r"^driver +starter", output, re.M)
+    assert "the driver keeps the contract" in printed("check-driver")[0]
+
+
+def test_each_step_moves_an_op_off_the_bridge(printed):
+    paths = [dict(re.findall(r"^aten::(\S+) +(\w+)", out, re.M)) for out in printed("census")]
+    assert [found["hardswish"] for found in paths] == ["bridged", "native", "native"]
+    assert [found.get("square") for found in paths] == [None, None, "native"]
+    assert ["dot" in found for found in paths] == [True, True, False]
+
+
+def test_the_new_kernels_conform(printed):
+    assert re.search(r"^all .* 100\.00%$", printed(" conformance ")[0], re.M)
+
+
+def test_the_new_project_passes_its_own_tests(vendor, printed):
+    project = vendor.folder / "torch_acme"
+    for added in (
+        "ops/dot",
+        "autograd/square",
+        "drivers/starter/hardswish",
+        "drivers/starter/square",
+    ):
+        (project / "csrc" / f"{added}.cpp").unlink()
+    vendor("python", "-m", "pytest", "-q", cwd=project, timeout=3000)

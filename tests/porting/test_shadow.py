@@ -1,0 +1,72 @@
+import re
+import sys
+
+import pytest
+
+from support import ROOT, run
+from support.drivers import build_driver
+
+TRAIN = """\
+import sys, torch, torch.nn.functional as F, torch_mydev
+torch.autograd.set_multithreading_enabled("threads" in sys.argv)
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.RMSNorm(16), torch.nn.Linear(16, 5))
+model, x = model.to("mydev"), torch.randn(32, 8, device="mydev")
+target = torch.randint(5, (32,), device="mydev")
+for autocast in (False, True):
+    with torch.autocast("mydev", torch.bfloat16, enabled=autocast):
+        loss = F.cross_entropy(model(x), target, label_smoothing=0.1) / 1e6
+    loss.backward()
+with torch.inference_mode():
+    torch.zeros(7, device="mydev").fill_(3), F.cross_entropy(model(x), target)
+print(loss.item(), model[0].weight.grad.sum().item(), torch.rand(1).item())
+"""
+
+
+def python(folder, *arguments, **settings):
+    (folder / "train.py").write_text(TRAIN)
+    return run([sys.executable, *arguments], check=False, cwd=folder, **settings)
+
+
+def test_right_kernels_run_as_they_do_unwatched(tmp_path):
+    watched = python(tmp_path, "train.py", MYDEV_COMPARE=1)
+    assert (watched.returncode, watched.stderr) == (0, "")
+    assert watched.stdout == python(tmp_path, "train.py").stdout
+
+
+@pytest.mark.parametrize(
+    ("change", "arguments", "named", "line"),
+    [
+        (
+            "table.kernel_launch = smooth_only_forward",
+            [],
+            "the backward of aten::cross_entropy",
+            10,
+        ),
+        (
+            "table.kernel_launch = smooth_only_forward",
+            ["threads"],
+            "in torch::autograd::CppNode",
+            10,
+        ),
+        ("table.fill = fill_one_short", [], "aten::fill_.Scalar(float32[5], 1)", 9),
+    ],
+)
+def test_first_difference_is_named_and_replays(tmp_path, change, arguments, named, line):
+    driver = build_driver(tmp_path, change)
+    settings = {"MYDEV_DRIVER": driver, "MYDEV_FORCE_FALLBACK": "zero"}
+    message = python(tmp_path, "train.py", *arguments, MYDEV_COMPARE=1, **settings).stderr
+    assert named in message
+    assert f"train.py:{line}: {TRAIN.splitlines()[line - 1].strip()}" in message
+    if arguments:
+        return
+
+    command = re.search(r"replay it with: python (.*)", message)[1].split()
+    faulty, mended = python(tmp_path, *command, **settings), python(tmp_path, *command)
+    assert (faulty.returncode, "differs from the CPU" in faulty.stdout) == (1, True)
+    assert (mended.returncode, "agrees with the CPU" in mended.stdout) == (0, True)
+
+
+def test_replay_refuses_another_file(tmp_path):
+    process = python(tmp_path, "-m", "torch_mydev", "replay", ROOT / "LICENSE")
+    assert (process.returncode, "is not a call that" in process.stderr) == (2, True)

@@ -1,0 +1,63 @@
+/* Slots with a planted fault, for a CHANGE to put in. Each leans on the host driver's. */
+
+#include <stdlib.h>
+#include <string.h>
+
+static MydevDriver host;
+
+static inline MydevStatus upload_aligned(MydevStream s, MydevPtr to, const void* from, size_t n) {
+  to.offset &= ~(size_t)3;
+  return host.copy_to_device(s, to, from, n);
+}
+
+static inline MydevStatus never_wait(MydevStream stream, uint32_t timeout_ms) {
+  (void)stream, (void)timeout_ms;
+  return MYDEV_OK;
+}
+
+static inline MydevStatus ignore_event(MydevStream stream, MydevEvent event) {
+  (void)stream, (void)event;
+  return MYDEV_OK;
+}
+
+static inline MydevStatus always_done(MydevEvent event) {
+  (void)event;
+  return MYDEV_OK;
+}
+
+static inline MydevStatus elapsed_seconds(MydevEvent start, MydevEvent end, double* time) {
+  const MydevStatus status = host.event_elapsed(start, end, time);
+  *time /= 1000;
+  return status;
+}
+
+static inline const char* one_message(void) {
+  return "it failed";
+}
+
+static inline MydevStatus map_aborts(MydevBuffer buffer, void** address) {
+  (void)buffer, (void)address;
+  abort();
+}
+
+static inline MydevStatus pinning_hangs(size_t size, void** address) {
+  (void)size, (void)address;
+  for (;;) {
+  }
+  return MYDEV_OK;
+}
+
+static inline MydevStatus fill_one_short(MydevStream s, MydevPtr to, const void* pattern,
+                                         size_t size, size_t count) {
+  return host.fill(s, to, pattern, size, count > 4 ? count - 1 : count);
+}
+
+/* Cross-entropy's backward has 8 operands, and forgets its label smoothing. */
+static inline MydevStatus smooth_only_forward(MydevStream s, MydevKernel kernel,
+                                              const MydevOperand* operands, size_t count,
+                                              const MydevScalar* scalars, size_t scalar_count) {
+  MydevScalar changed[3] = {{0}};
+  memcpy(changed, scalars, scalar_count * sizeof(MydevScalar));
+  if (count == 8) changed[2].real = 0;
+  return host.kernel_launch(s, kernel, operands, count, changed, scalar_count);
+}

@@ -1,0 +1,1 @@
+"""Tools for those who port the backend to a device. docs/porting.md is the guide."""

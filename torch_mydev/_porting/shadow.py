@@ -1,0 +1,171 @@
+"""MYDEV_COMPARE: runs the CPU's kernel beside each native one, and saves a call that differs."""
+
+import functools
+import os
+import pickle
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from torch_mydev._activation import NAME
+from torch_mydev._saving import plain_saving
+from torch_mydev.conformance._judging.describing import describe_call
+from torch_mydev.conformance._judging.moving import Mover, tensors_in
+from torch_mydev.conformance._judging.run import Run, Wrong
+from torch_mydev.conformance._judging.snapshots import Anywhere
+from torch_mydev.conformance._judging.trials import Kind, Outcomes, Rules, compare
+
+_FORMAT, _VERSION = "torch-mydev call", 1
+_CPU = torch.device("cpu")
+_LIBRARIES = tuple(
+    str(Path(file).parents[up]) + os.sep for file, up in ((torch.__file__, 0), (__file__, 1))
+)
+_state = threading.local()
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of an op, with its tensors on the CPU."""
+
+    op: str  # Like aten::add.Tensor.
+    arguments: list[Any]  # All of the schema's, in its order.
+    grad: torch.Tensor | None = None  # If there is one, the call is the op's backward.
+    wanted: tuple[int, ...] = ()  # Which arguments that gives gradients for.
+
+    @property
+    def overload(self) -> Any:
+        name, _, overload = self.op.removeprefix("aten::").partition(".")
+        return getattr(getattr(torch.ops.aten, name), overload or "default")
+
+    def run(self, move: Mover) -> Any:
+        arguments, grad = move((self.arguments, self.grad))
+        sources = [arguments[index].requires_grad_() for index in self.wanted]
+        if (
+            self.op == "aten::cross_entropy_loss"
+            and move.device == _CPU
+            and arguments[2] is not None
+        ):
+            # The device takes half-precision logits with a float32 weight, and the CPU does not.
+            arguments[0] = arguments[0].to(
+                torch.promote_types(arguments[0].dtype, arguments[2].dtype)
+            )
+        pairs = list(zip(self.overload._schema.arguments, arguments, strict=True))
+        args = [value for parameter, value in pairs if not parameter.kwarg_only]
+        kwargs = {parameter.name: value for parameter, value in pairs if parameter.kwarg_only}
+        with torch.enable_grad():
+            result = self.overload(*args, **kwargs)
+        return result if grad is None else torch.autograd.grad(result, sources, grad.to(result))
+
+    def fault_in(self, results: Any) -> str | None:
+        """How the device's results differ from the CPU's, if they do."""
+
+        def trial(move: Mover) -> Outcomes:
+            yield "values", Anywhere(self.run(move) if move.device == _CPU else results)
+
+        run = Run(NAME)
+        rules = Rules(tensors_in(self.arguments)[0].dtype, scales_with_values=True)
+        try:
+            kind = compare(run, trial, rules)
+        except Wrong as fault:
+            return str(fault)
+        if kind == Kind.REFUSED:
+            _say_once(f"mydev: {self.op} is not compared, since {run.why_nothing_compared}")
+        return None
+
+    def __str__(self) -> str:
+        side = "" if self.grad is None else "the backward of "
+        return f"{side}{self.op}{describe_call(*self.arguments)}"
+
+
+def start(arguments: list[Any], op: str, grad: torch.Tensor | None) -> Callable[..., None] | None:
+    """The runtime calls this before a native kernel, and what it returns with the results."""
+    # Copies to the CPU are not allowed in a capture, and the CPU draws other random numbers.
+    is_random = torch.Tag.nondeterministic_seeded in Call(op, []).overload.tags
+    if is_random or torch.get_device_module(NAME).is_current_stream_capturing():
+        return None
+    before = _aside(lambda: _to_cpu((arguments, grad)))
+
+    def finish(results: list[Any]) -> None:
+        (found,) = _to_cpu(results)
+        wanted: tuple[int, ...] = ()
+        if grad is not None:  # There is a gradient, or None, for each argument that is a tensor.
+            parameters = Call(op, []).overload._schema.arguments
+            places = [
+                i for i, parameter in enumerate(parameters) if "Tensor" in str(parameter.type)
+            ]
+            wanted = tuple(i for i, one in zip(places, found, strict=True) if one is not None)
+            found = tensors_in(found)
+        call = Call(op, before[0], before[1], wanted)
+        if fault := call.fault_in(found):
+            raise RuntimeError(
+                f"mydev: {call} differs from the CPU: {fault}\n  {_where()}\n"
+                f"  replay it with: python -m torch_mydev replay {_save(call)}"
+            )
+
+    return None if before is None else lambda results: _aside(lambda: finish(results))
+
+
+def replay(path: Path) -> tuple[Call, str | None]:
+    """Runs a saved call on the device. Raises ValueError for a file that holds none."""
+    try:
+        saved = torch.load(path, weights_only=True)
+    except OSError as error:
+        raise ValueError(f"can't read {path}: {error.strerror}") from None
+    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError):
+        saved = None
+    if not isinstance(saved, dict) or saved.get("format") != _FORMAT:
+        raise ValueError(f"{path} is not a call that MYDEV_COMPARE saved")
+    if saved["version"] != _VERSION:
+        raise ValueError(f"{path} has version {saved['version']}; this release reads {_VERSION}")
+    call = Call(**saved["call"])
+    results = _aside(lambda: _to_cpu(call.run(Mover(torch.device(NAME)))))
+    return call, call.fault_in(results)
+
+
+def _aside(work: Callable[[], Any]) -> Any:
+    """Runs it out of sight of the program's hooks and modes, and of the comparison itself."""
+    if getattr(_state, "is_aside", False):
+        return None
+    _state.is_aside = True
+    try:
+        with torch._C.DisableTorchFunction(), torch.autocast("cpu", enabled=False), plain_saving():
+            return work()
+    finally:
+        _state.is_aside = False
+
+
+def _to_cpu(tree: Any) -> Any:
+    """Whole storages cross as they are, so no kernel of the device takes part."""
+    return tree_map_only(torch.Tensor, torch.Tensor.detach, Mover(_CPU, source=NAME)(tree))
+
+
+def _where() -> str:
+    # A backward may run on a thread of autograd's own, while the main one waits in backward().
+    main = sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = [*traceback.extract_stack(main), *traceback.extract_stack()]
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)] or frames
+    line = f"at {own[-1].filename}:{own[-1].lineno}" + (f": {own[-1].line}" if own[-1].line else "")
+    node = torch._C._current_autograd_node()
+    return line if node is None else f"{line}, in {node.name()}"
+
+
+def _save(call: Call) -> str:
+    folder = "." if os.access(".", os.W_OK) else None
+    stem = call.op.removeprefix("aten::")
+    descriptor, path = tempfile.mkstemp(".pt", f"mydev-{stem}-", folder)
+    with open(descriptor, "wb") as file:
+        torch.save({"format": _FORMAT, "version": _VERSION, "call": vars(call)}, file)
+    return os.path.basename(path) if folder else path
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    print(message, file=sys.stderr)
