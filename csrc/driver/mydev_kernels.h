@@ -9,10 +9,11 @@
 
 /* Pointwise ops. The name is that of an aten overload with the `pointwise` tag whose arguments are
  * tensors and numbers, and whose result has their dtype: "relu", "add.Tensor", "lerp.Scalar". The
- * runtime asks for every such name, for floating-point T. One kernel serves the in-place form too.
+ * runtime asks for every such name, for floating-point T. One kernel serves its in-place and out=
+ * forms too.
  *
  *   each tensor argument   in   T, of the output's shape, with any strides
- *   output                 out  T, with any strides; it may be exactly the first input
+ *   output                 out  T, with any strides; it may be exactly one of the inputs
  *
  *   each number argument (real) */
 

@@ -6,6 +6,7 @@
 #include <ATen/ops/full.h>
 
 #include <cfloat>
+#include <span>
 
 #include "ops/native.h"
 #include "ops/pointwise.h"
@@ -51,20 +52,29 @@ std::optional<Inputs> inputs_of(c10::ArrayRef<c10::IValue> arguments, const at::
   return inputs;
 }
 
-Maybe run(const char* name, bool in_place, c10::ArrayRef<c10::IValue> arguments) {
+enum class Form { kFunctional, kInPlace, kOut };
+
+Maybe run(const char* name, Form form, c10::ArrayRef<c10::IValue> arguments) {
   const auto first = std::ranges::find_if(arguments, [](const c10::IValue& value) {
     return value.isTensor() && value.toTensor().is_privateuseone();
   });
   const at::Tensor& like = first->toTensor();
   const Kernel kernel(name, like);
   if (!kernel || !like.is_floating_point()) return std::nullopt;
-  const std::optional<Inputs> inputs = inputs_of(arguments, like);
+
+  at::Tensor output = form == Form::kInPlace ? like : at::Tensor();
+  if (form == Form::kOut) {
+    output = arguments.back().toTensor();
+    // With only numbers as inputs, `out` does not decide the dtype of the arithmetic.
+    if (first == &arguments.back() || !as_input(output, like)) return std::nullopt;
+  }
+  const std::optional<Inputs> inputs =
+      inputs_of(arguments.slice(0, arguments.size() - (form == Form::kOut)), like);
   if (!inputs) return std::nullopt;
 
   // The iterator broadcasts, checks for overlap, and lays the result out as the CPU would.
-  const at::Tensor given = in_place ? like : at::Tensor();
   at::TensorIteratorConfig config;
-  config.add_output(given);
+  config.add_output(output);
   for (const at::Tensor& input : inputs->tensors) config.add_const_input(input);
   const at::TensorIterator iterator = config.build();
   launch_pointwise(kernel, iterator, inputs->scalars);
@@ -72,13 +82,24 @@ Maybe run(const char* name, bool in_place, c10::ArrayRef<c10::IValue> arguments)
 }
 
 bool takes_tensors_and_numbers(const c10::FunctionSchema& schema) {
-  return schema.returns().size() == 1 &&
+  return schema.returns().size() == 1 && !schema.is_mutable() &&
          std::ranges::all_of(schema.arguments(), [](const c10::Argument& argument) {
            const c10::TypeKind kind = argument.type()->kind();
-           return !argument.is_out() &&
-                  (kind == c10::TypeKind::TensorType || kind == c10::TypeKind::NumberType ||
-                   kind == c10::TypeKind::FloatType);
+           return kind == c10::TypeKind::TensorType || kind == c10::TypeKind::NumberType ||
+                  kind == c10::TypeKind::FloatType;
          });
+}
+
+// Which form of the functional op another op is, if any.
+std::optional<Form> form_of(const c10::FunctionSchema& other,
+                            const c10::FunctionSchema& functional) {
+  const bool is_in_place = other.name() == functional.name() + "_";
+  if (!is_in_place && other.name() != functional.name()) return std::nullopt;
+  const bool has_out = !other.arguments().empty() && other.arguments().back().is_out();
+  const auto kind = [](const c10::Argument& argument) { return argument.type()->kind(); };
+  const auto inputs = std::span(other.arguments()).first(other.arguments().size() - has_out);
+  if (!std::ranges::equal(inputs, functional.arguments(), {}, kind, kind)) return std::nullopt;
+  return is_in_place ? Form::kInPlace : has_out ? Form::kOut : Form::kFunctional;
 }
 
 // Whether it has a derivative formula of its own, and no kernel for the device yet.
@@ -89,24 +110,27 @@ bool is_free(const c10::OperatorHandle& op) {
          !op.hasKernelForDispatchKey(PrivateUse1);
 }
 
-MYDEV_ON_ACTIVATE(kPointwise) {
-  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-  for (const c10::OperatorName& functional : dispatcher.getAllOpNames()) {
-    if (functional.getNamespace() != "aten" || functional.name.ends_with('_')) continue;
-    const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(functional);
-    if (!op || !op->hasTag(at::Tag::pointwise) || !takes_tensors_and_numbers(op->schema()))
-      continue;
-    const std::string name = c10::toString(functional).substr(std::strlen("aten::"));
-    if (!driver_has_kernel(name.c_str())) continue;
+std::string short_name(const c10::OperatorHandle& op) {
+  return c10::toString(op.operator_name()).substr(std::strlen("aten::"));
+}
 
-    for (const bool in_place : {false, true}) {
-      const c10::OperatorName form(functional.name + (in_place ? "_" : ""),
-                                   functional.overload_name);
-      const std::optional<c10::OperatorHandle> found = dispatcher.findSchema(form);
-      if (!found || !is_free(*found)) continue;
+MYDEV_ON_ACTIVATE(kPointwise) {
+  std::vector<c10::OperatorHandle> ops;
+  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
+    if (name.getNamespace() != "aten") continue;
+    if (const auto op = c10::Dispatcher::singleton().findSchema(name)) ops.push_back(*op);
+  }
+  for (const c10::OperatorHandle& functional : ops) {
+    if (!functional.hasTag(at::Tag::pointwise) || !takes_tensors_and_numbers(functional.schema()))
+      continue;
+    const std::string name = short_name(functional);
+    if (!driver_has_kernel(name.c_str())) continue;
+    for (const c10::OperatorHandle& op : ops) {
+      const std::optional<Form> form = form_of(op.schema(), functional.schema());
+      if (!form || !is_free(op)) continue;
       register_native(
-          c10::toString(form).substr(std::strlen("aten::")),
-          [=](auto arguments) { return run(name.c_str(), in_place, arguments); }, nullptr);
+          short_name(op), [=](auto arguments) { return run(name.c_str(), *form, arguments); },
+          nullptr);
     }
   }
 }

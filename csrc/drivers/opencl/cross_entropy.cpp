@@ -51,6 +51,17 @@ void store(Row row, long c, T value) {
   }
 }
 
+// Kahan's sum. A lane may add thousands of terms of one size, whose roundings do not cancel.
+typedef struct {
+  T value, lost;
+} Sum;
+
+void add(Sum* sum, T term) {
+  const T corrected = term - sum->lost, value = sum->value + corrected;
+  sum->lost = isfinite(value) ? (value - sum->value) - corrected : 0;
+  sum->value = value;
+}
+
 #define OPERAND(name) global uchar* name##_data, View name##_view
 #define ROW(name) const Row name = row_of(name##_data, &name##_view, get_group_id(0))
 #define SHARED_PARAMETERS \
@@ -77,15 +88,16 @@ kernel void run(SHARED_PARAMETERS, long per_row, global T* sums, global long* ba
     top = GREATER(top, value);
   }
   ACROSS_GROUP(top, GREATER, shared);
-  T sum = 0, mass = 0, dot = 0;
+  Sum exps = {0, 0}, masses = {0, 0}, dots = {0, 0};
   EACH_CLASS(c) {
     const T shifted = load(x, c) - top;
-    sum += exp(shifted);
+    add(&exps, exp(shifted));
     if (!has_index || spread != 0) {
-      mass += DENSE(c);
-      dot += DENSE(c) * shifted;
+      add(&masses, DENSE(c));
+      add(&dots, DENSE(c) * shifted);
     }
   }
+  T sum = exps.value, mass = masses.value, dot = dots.value;
   ACROSS_GROUP(sum, SUM, shared);
   ACROSS_GROUP(mass, SUM, shared);
   ACROSS_GROUP(dot, SUM, shared);
@@ -118,11 +130,12 @@ constexpr const char* kTotal = R"(
 kernel void run(OPERAND(loss), OPERAND(divisor), long per_row, long is_mean, long rows,
                 global const T* sums, global long* bad) {
   local T shared[GROUP];
-  T total = 0, shares = 0;
+  Sum losses = {0, 0}, weights = {0, 0};
   for (long row = get_local_id(0); row < rows; row += GROUP) {
-    total += sums[2 * row];
-    shares += sums[2 * row + 1];
+    add(&losses, sums[2 * row]);
+    add(&weights, sums[2 * row + 1]);
   }
+  T total = losses.value, shares = weights.value;
   ACROSS_GROUP(total, SUM, shared);
   ACROSS_GROUP(shares, SUM, shared);
   if (get_local_id(0) != 0) return;
