@@ -10,6 +10,8 @@
 
 namespace mydev {
 
+static auto& forced = *new std::set<std::string>;  // Written only at activation.
+
 // "add" means add.Tensor and add_.Tensor too.
 bool pattern_matches(const std::string& pattern, const std::string& op) {
   const std::string overload = op.substr(op.rfind(':') + 1);
@@ -20,14 +22,15 @@ bool pattern_matches(const std::string& pattern, const std::string& op) {
   });
 }
 
-bool is_forced_to_fall_back(const std::string& op) {
-  return std::ranges::any_of(settings().forced_fallbacks, [&](const std::string& pattern) {
-    return pattern_matches(pattern, op);
-  });
+bool force_fallback_if_named(const std::string& op) {
+  for (const std::string& pattern : settings().forced_fallbacks) {
+    if (pattern_matches(pattern, op)) forced.insert(op);
+  }
+  return forced.contains(op);
 }
 
 void note_fallback(const std::string& op, c10::ArrayRef<c10::IValue> arguments) {
-  if (is_forced_to_fall_back(op)) return;
+  if (forced.contains(op)) return;
   std::string call = op + "(";
   for (const c10::IValue& value : arguments) {
     for_each_tensor(value, [&](const at::Tensor& tensor) {

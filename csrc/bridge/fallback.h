@@ -7,8 +7,9 @@
 
 namespace mydev {
 
-// Whether the op's native kernel is to be passed over. The name is like aten::add_.Tensor.
-bool is_forced_to_fall_back(const std::string& op);
+// Asked of each native op at activation: whether its kernel is to be passed over. If so, its
+// fallbacks go unreported. The name is like aten::add_.Tensor.
+bool force_fallback_if_named(const std::string& op);
 bool pattern_matches(const std::string& pattern, const std::string& op);
 
 // Warns or throws before the op goes over the bridge, where the setting is not `allow`.

@@ -17,7 +17,7 @@ Maybe multiply(int64_t ndim, const at::Tensor& a, const at::Tensor& b,
   };
   if (!kernel || !a.is_floating_point() || !fits(a) || !fits(b) || a.dim() != ndim ||
       b.dim() != ndim || a.size(-1) != b.size(-2) || (ndim == 3 && a.size(0) != b.size(0)) ||
-      alpha.isComplex() || beta.isComplex() || alpha.toDouble() == 0) {
+      !is_ordinary(alpha) || !is_ordinary(beta) || alpha.toDouble() == 0) {
     return std::nullopt;
   }
   at::DimVector shape(a.sizes());

@@ -12,6 +12,9 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
+#include <cfloat>
+#include <cmath>
+
 #include "runtime/activation.h"
 #include "runtime/kernel.h"
 
@@ -23,6 +26,14 @@ using NativeKernel = std::function<Maybe(c10::ArrayRef<c10::IValue> arguments)>;
 // The op is named like add.Tensor. Unless `needs` is null, the op is left to the bridge if the
 // driver has no kernel of that name, and so costs nothing more there.
 void register_native(const std::string& op, NativeKernel kernel, const char* needs);
+
+// Whether a number is real and within float32's range. For others, the CPU's kernel may raise,
+// compute in another dtype, or see a zero.
+inline bool is_ordinary(const at::Scalar& number) {
+  if (number.isBoolean() || number.isComplex() || number.isSymbolic()) return false;
+  const double size = std::abs(number.toDouble());
+  return !std::isnormal(size) || (size >= FLT_MIN && size <= FLT_MAX);
+}
 
 template <class... Parameters>
 NativeKernel unboxing(Maybe (*function)(Parameters...)) {

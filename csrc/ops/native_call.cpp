@@ -26,7 +26,7 @@ const std::vector<NativeOp*>& NativeOp::all() {
 }
 
 void NativeOp::apply_settings() {
-  for (NativeOp* op : native_ops()) op->is_allowed_ = !is_forced_to_fall_back(op->name_);
+  for (NativeOp* op : native_ops()) op->is_allowed_ = !force_fallback_if_named(op->name_);
 }
 
 }  // namespace mydev

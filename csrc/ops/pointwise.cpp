@@ -5,7 +5,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/full.h>
 
-#include <cfloat>
 #include <span>
 
 #include "ops/native.h"
@@ -19,12 +18,6 @@ struct Inputs {
   c10::SmallVector<MydevScalar, 4> scalars;
 };
 
-// The CPU's kernel raises for the others, or computes in another dtype.
-bool is_ordinary(const at::Scalar& number) {
-  if (number.isBoolean() || number.isComplex() || number.isSymbolic()) return false;
-  return !std::isfinite(number.toDouble()) || std::abs(number.toDouble()) <= FLT_MAX;
-}
-
 // A number from the CPU becomes a 0-d tensor on the device, so that drivers have one kind of input.
 Maybe as_input(const at::Tensor& tensor, const at::Tensor& like) {
   if (!tensor.is_cpu()) {
@@ -32,7 +25,8 @@ Maybe as_input(const at::Tensor& tensor, const at::Tensor& like) {
     return fits ? Maybe(tensor) : std::nullopt;
   }
   // In half precision it would be rounded, which on the CPU it is not.
-  const bool keeps_dtype = like.dim() != 0 || tensor.unsafeGetTensorImpl()->is_wrapped_number();
+  const bool keeps_dtype =
+      tensor.dtype() == like.dtype() || tensor.unsafeGetTensorImpl()->is_wrapped_number();
   if (!keeps_dtype || like.itemsize() < 4 || !is_ordinary(tensor.item())) return std::nullopt;
   return at::full({}, tensor.item(), like.options());
 }

@@ -55,6 +55,18 @@ def test_mlp_trains_with_no_fallback(compare):
 
 
 @pytest.mark.slow
+def test_odd_numbers_get_the_cpus_errors():
+    code = """
+        import pytest, torch, torch_mydev
+        x, two = torch.ones(2, 2, device="mydev"), torch.tensor(2)
+        for call in (lambda: x.addcdiv(two, two), lambda: x.addmm(x, x, alpha=1e300)):
+            pytest.raises(RuntimeError, call)
+        assert (x * torch.inf).addmm(x, x, beta=1e-50).tolist() == [[2, 2], [2, 2]]
+    """
+    run_python(code, **OPENCL)
+
+
+@pytest.mark.slow
 def test_a_forked_child_gets_an_error_and_no_hang():
     code = """
         import os, torch, torch_mydev

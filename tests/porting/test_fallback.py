@@ -29,7 +29,9 @@ except NotImplementedError as error:
     print(error)
 print(x.cpu().sum().item(), round(F.cross_entropy(x, target).item(), 4))
 """
-    error, after = run_python(START + code, MYDEV_FALLBACK="error").stdout.splitlines()
+    error, after = run_python(
+        START + code, MYDEV_FALLBACK="error", MYDEV_FORCE_FALLBACK="fill,add"
+    ).stdout.splitlines()
     assert "aten::add_.Tensor" in error
     assert "MYDEV_FALLBACK=error" in error
     assert after == "6.0 1.0986"

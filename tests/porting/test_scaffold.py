@@ -40,6 +40,16 @@ def test_it_is_a_whole_project_on_the_driver_to_fill_in(project):
     )
 
 
+def test_its_guide_and_targets_are_about_it(project):
+    guide = (project / "docs/porting.md").read_text()
+    assert 'QUUX_CHIP_NATIVE("dot"' in guide
+    assert "namespace torch_quux_chip {" in guide
+    assert "acme" not in guide.lower()
+    assert " new " not in guide.split("## 2.")[0]
+    for path in ("Makefile", ".ci/run", "docs/architecture.md"):
+        assert "test-port" not in (project / path).read_text()
+
+
 @pytest.mark.parametrize(
     ("name", "words"),
     [
@@ -49,9 +59,9 @@ def test_it_is_a_whole_project_on_the_driver_to_fill_in(project):
         ),
         *(
             (name, "torch has a device")
-            for name in ("cuda", "cpu", "xla", "privateuseone", "sparse")
+            for name in ("cuda", "cpu", "xla", "privateuseone", "sparse", "onnx")
         ),
-        *((name, "a word of Python") for name in ("class", "pytest")),
+        *((name, "a word of Python") for name in ("class", "pytest", "native")),
         ("mydev_two", "this project's own name"),
     ],
 )

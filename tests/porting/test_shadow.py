@@ -2,9 +2,11 @@ import re
 import sys
 
 import pytest
+import torch
 
 from support import ROOT, run
 from support.drivers import build_driver
+from torch_mydev._porting.shadow import Call
 
 TRAIN = """\
 import sys, torch, torch.nn.functional as F, torch_mydev
@@ -17,6 +19,10 @@ for autocast in (False, True):
     with torch.autocast("mydev", torch.bfloat16, enabled=autocast):
         loss = F.cross_entropy(model(x), target, label_smoothing=0.1) / 1e6
     loss.backward()
+for margin in (8, 12, 16) * 4:  # Confident predictions, whose loss is all rounding.
+    sure = F.one_hot(target[:8], 10) * margin + torch.randn(8, 10, device="mydev")
+    F.cross_entropy(sure.requires_grad_(), target[:8]).backward()
+torch.func.grad(torch.sum)(x)
 with torch.inference_mode():
     torch.zeros(7, device="mydev").fill_(3), F.cross_entropy(model(x), target)
 print(loss.item(), model[0].weight.grad.sum().item(), torch.rand(1).item())
@@ -65,6 +71,13 @@ def test_first_difference_is_named_and_replays(tmp_path, change, arguments, name
     faulty, mended = python(tmp_path, *command, **settings), python(tmp_path, *command)
     assert (faulty.returncode, "differs from the CPU" in faulty.stdout) == (1, True)
     assert (mended.returncode, "agrees with the CPU" in mended.stdout) == (0, True)
+
+
+def test_a_mask_or_a_small_scale_hides_no_difference():
+    x, mask = torch.randn(8, 8), torch.full((8, 8), -1e9).triu(1)
+    assert Call("aten::add.Tensor", [x, mask, 1]).fault_in(mask + x) is None
+    assert "36 of 64" in Call("aten::add.Tensor", [x, mask, 1]).fault_in(mask - x)
+    assert "64 of 64" in Call("aten::neg", [x * 1e-9]).fault_in(x * 1e-9)
 
 
 def test_replay_refuses_another_file(tmp_path):

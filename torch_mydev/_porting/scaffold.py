@@ -1,5 +1,6 @@
 """Writes this project again under another name, from its own sources."""
 
+import importlib.util
 import io
 import keyword
 import re
@@ -14,6 +15,7 @@ from torch_mydev import _build
 from torch_mydev._activation import NAME
 
 _PACKAGE = Path(__file__).resolve().parents[1]
+_TITLE = NAME.title().replace("_", "")
 _SHORTEST = 3  # Macros start with the name, and those of a shorter one meet the system's.
 
 _README = """\
@@ -40,6 +42,7 @@ The new name has changed the length of lines. Run `make format` once, and then a
 def create(name: str, out: Path) -> None:
     """Raises ValueError, before anything is written, for a name or a folder that won't do."""
     files = dict(_sources())
+    files.pop("tests/porting/test_guide.py", None)  # It starts with `new`.
     _check_name(name, files)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ValueError(f"{out} is there already, and is not an empty folder")
@@ -88,7 +91,11 @@ def _check_name(name: str, files: dict[str, Path]) -> None:
         raise ValueError(f'"{name}" holds this project\'s own name')
     if _is_torchs(name):
         raise ValueError(f'"{name}" is taken: torch has a device or an attribute of that name')
-    if keyword.iskeyword(name) or any(_would_shadow(name, file) for file in files.values()):
+    if (
+        keyword.iskeyword(name)
+        or _would_clash_in_cxx(name)
+        or any(_would_shadow(name, file) for file in files.values())
+    ):
         raise ValueError(f'"{name}" is taken: it is a word of Python or of the project\'s code')
 
 
@@ -97,11 +104,26 @@ def _is_torchs(name: str) -> bool:
     owners = (torch, torch.Tensor, torch.nn.Module, torch.UntypedStorage, torch.TypedStorage)
     if any({name, f"is_{name}"} & set(dir(owner)) for owner in owners):
         return True
+    if hasattr(torch, name) or importlib.util.find_spec(f"torch.{name}"):  # Some load lazily.
+        return True
     try:
         torch.device(name)
     except RuntimeError:
         return False
     return True
+
+
+def _would_clash_in_cxx(name: str) -> bool:
+    """Whether a renamed type or macro would be one that is there already."""
+    texts = (
+        file.read_text("utf-8")
+        for file in _build.SOURCES.rglob("*")
+        if file.suffix in (".h", ".cpp")
+    )
+    words = {
+        word for text in texts for word in re.findall(r"\b[A-Z]\w+", text) if word != NAME.upper()
+    }
+    return any(_rename(word, name) in words - {word} for word in words if NAME in word.lower())
 
 
 def _would_shadow(name: str, file: Path) -> bool:
@@ -136,6 +158,16 @@ def _for_a_vendor(path: str, text: str) -> str:
     if path == "pyproject.toml":
         text = re.sub(r"(?m)^description = .*", 'description = "A PyTorch backend for mydev"', text)
         return text.replace('ignore = ["', 'ignore = ["E501", "')
+    if path == "docs/porting.md":  # Its first step is done, and its example is this project now.
+        text = re.sub(
+            r"(?s) This guide makes.*?Install it", "\n\n## 1. Install\n\nInstall it", text
+        )
+        return text.replace("acme", NAME).replace("ACME", NAME.upper()).replace("Acme", _TITLE)
+    if path == "Makefile":
+        return re.sub(r"(?m)^# .*\ntest-port.*\n.*\n\n| test-port\S*", "", text)
+    if path == "docs/architecture.md":
+        text = re.sub(r"(?m)^\| `make test-port`.*\n", "", text)
+        return text.replace(", `test-install` and `test-port`", " and `test-install`")
     if path == ".ci/run":
         return re.sub(r"(?m)^make (lint|test-port)\n", "", text)
     return text
@@ -145,6 +177,6 @@ def _rename(text: str, name: str) -> str:
     forms = {
         NAME: name,
         NAME.upper(): name.upper(),
-        NAME.title().replace("_", ""): name.title().replace("_", ""),
+        _TITLE: name.title().replace("_", ""),
     }
     return re.sub("|".join(forms), lambda old: forms[old[0]], text)

@@ -1,5 +1,6 @@
 """MYDEV_COMPARE: runs the CPU's kernel beside each native one, and saves a call that differs."""
 
+import contextlib
 import functools
 import os
 import pickle
@@ -71,7 +72,7 @@ class Call:
             yield "values", Anywhere(self.run(move) if move.device == _CPU else results)
 
         run = Run(NAME)
-        rules = Rules(tensors_in(self.arguments)[0].dtype, scales_with_values=True)
+        rules = Rules(tensors_in(self.arguments)[0].dtype, least_scale=self._least_scale())
         try:
             kind = compare(run, trial, rules)
         except Wrong as fault:
@@ -79,6 +80,17 @@ class Call:
         if kind == Kind.REFUSED:
             _say_once(f"mydev: {self.op} is not compared, since {run.why_nothing_compared}")
         return None
+
+    def _least_scale(self) -> float:
+        """Cross-entropy's results are differences of terms near 1, however small they come out."""
+        if self.op != "aten::cross_entropy_loss":
+            return 0
+        logits, _, _, reduction, *_ = self.arguments
+        rows = logits.numel() // logits.shape[min(1, logits.dim() - 1)]
+        is_mean, is_sum = reduction == 1, reduction == 2
+        if self.grad is None:
+            return float(rows) if is_sum else 1.0
+        return float(self.grad.abs().max()) / int(rows if is_mean else 1)
 
     def __str__(self) -> str:
         side = "" if self.grad is None else "the backward of "
@@ -134,12 +146,18 @@ def _aside(work: Callable[[], Any]) -> Any:
     """Runs it out of sight of the program's hooks and modes, and of the comparison itself."""
     if getattr(_state, "is_aside", False):
         return None
-    _state.is_aside = True
-    try:
-        with torch._C.DisableTorchFunction(), torch.autocast("cpu", enabled=False), plain_saving():
-            return work()
-    finally:
-        _state.is_aside = False
+    with contextlib.ExitStack() as stack:
+        _state.is_aside = True
+        stack.callback(setattr, _state, "is_aside", False)
+        device = torch.get_device_module(NAME)
+        stack.callback(device.set_sync_debug_mode, device.get_sync_debug_mode())
+        device.set_sync_debug_mode(0)
+        stack.enter_context(torch._C.DisableTorchFunction())
+        stack.enter_context(torch._C._DisableFuncTorch())
+        stack.enter_context(torch.autocast("cpu", enabled=False))
+        if torch._C._autograd._top_saved_tensors_default_hooks(False):
+            stack.enter_context(plain_saving())
+        return work()
 
 
 def _to_cpu(tree: Any) -> Any:

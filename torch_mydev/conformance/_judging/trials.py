@@ -25,6 +25,7 @@ Taken = dict[str, list[Snapshot]]
 
 _CPU = torch.device("cpu")
 _NEARBY_INPUTS = 8
+_MASK_SIZE = 9000  # Attention masks add -1e4 or less, which says nothing of the other values' size.
 
 
 @dataclass(frozen=True)
@@ -32,25 +33,21 @@ class Rules:
     dtype: torch.dtype
     override: Tolerance = field(default_factory=Tolerance)
     values_are_undefined: bool = False
-    # For real workloads, whose gradients may lie wholly under torch's fixed absolute tolerance.
-    scales_with_values: bool = False
+    # For real workloads, whose gradients may lie wholly under torch's fixed absolute tolerance. If
+    # set, that tolerance follows the largest value of a result, or this if it is larger.
+    least_scale: float | None = None
 
     def tolerance_for(self, expected: Snapshot) -> Tolerance:
         # A Python float is only as exact as the tensors that it came from.
         dtype = expected.traits.get("dtype", self.dtype)
         tolerance = self.override.for_dtype(dtype)
-        if not (
-            self.scales_with_values
-            and tolerance.rtol
-            and expected.values is not None
-            and expected.values.numel()
-        ):
+        if self.least_scale is None or not tolerance.rtol or expected.values is None:
             return tolerance
-        largest = float(comparable(expected.values).abs().nan_to_num(0, 0, 0).max())
+        sizes = comparable(expected.values).abs()
+        sizes = sizes[sizes < _MASK_SIZE]
         info = torch.finfo(dtype)
-        return Tolerance(
-            tolerance.rtol, (2 if dtype.itemsize < 4 else 64) * info.eps * max(largest, info.tiny)
-        )
+        scale = max(float(sizes.max()) if sizes.numel() else 0, self.least_scale, info.tiny)
+        return Tolerance(tolerance.rtol, (2 if dtype.itemsize < 4 else 64) * info.eps * scale)
 
 
 class Kind(enum.Enum):
@@ -143,8 +140,6 @@ class _References:
 def gradients(results: Any, sources: list[torch.Tensor], move: Mover, lay_out: Any = None) -> Any:
     """Of a fixed, weighted sum of the results. `lay_out` gives the weights their strides."""
     differentiable = [tensor for tensor in tensors_in(results) if tensor.requires_grad]
-    if any(tensor.is_nested and tensor.numel() == 0 for tensor in differentiable):
-        return ()  # torch's own backward crashes on the empty part of a split nested tensor.
     outputs = [piece for tensor in differentiable for piece in snapshots.dense_pieces(tensor)]
     sources = [tensor for tensor in sources if tensor.requires_grad]
     if not outputs or not sources:

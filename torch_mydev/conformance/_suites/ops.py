@@ -36,6 +36,9 @@ from torch_mydev.conformance._suites.errors import check_error
 from torch_mydev.conformance._suites.op_freedoms import invariant_of
 from torch_mydev.conformance._suites.op_samples import Samples, arguments, layouts_of, transformed
 
+# On the CPU, in torch as it comes. Only their gradients are left out.
+_BACKWARD_CRASHES = {"split_with_sizes@jagged"}
+
 # Other ops may lay their results out as they like, unless they are given a memory format.
 _PROMISE_STRIDES = {
     "as_strided",
@@ -50,7 +53,7 @@ def entries() -> dict[str, Entry]:
     found = {}
     for op in op_db:
         for suffix, samples in layouts_of(op).items():
-            check = functools.partial(_check_op, op, samples, suffix == "")
+            check = functools.partial(_check_op, op, samples, suffix)
             dtypes = op.supported_dtypes("cpu")
             if suffix in ("@jagged", "@nested"):  # The database makes these with randn.
                 dtypes = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
@@ -60,14 +63,15 @@ def entries() -> dict[str, Entry]:
     return found
 
 
-def _check_op(op: OpInfo, make: Samples, dense: bool, run: Run, dtype: torch.dtype) -> None:
+def _check_op(op: OpInfo, make: Samples, suffix: str, run: Run, dtype: torch.dtype) -> None:
     override = override_in(op.decorators, run.device.type, dtype)
     rules = Rules(dtype, override, values_are_undefined=op.has_nondeterministic_output)
     differentiable = dtype in op.supported_backward_dtypes("cpu")
     differentiable &= dtype.is_floating_point or dtype.is_complex
+    differentiable &= op.full_name + suffix not in _BACKWARD_CRASHES
     with _not_seeding_themselves():
         for sample in run.samples(_until_refused(run, make(dtype, differentiable)), _describe):
-            _check_sample(op, sample, dense, rules, run)
+            _check_sample(op, sample, not suffix, rules, run)
 
 
 def _check_sample(op: OpInfo, sample: SampleInput, dense: bool, rules: Rules, run: Run) -> None:
@@ -87,6 +91,7 @@ def _check_sample(op: OpInfo, sample: SampleInput, dense: bool, rules: Rules, ru
     if kind == Kind.REFUSED or (kind == Kind.RANDOM and number % 5 != 0):
         return
 
+    number += 2 * (kind == Kind.RANDOM)  # So that each choice below is taken in turn.
     constant = transformed(sample, torch.Tensor.detach)
     works_in_place = op.inplace_variant is not None and not sample.broadcasts_input
     in_place = functools.partial(_call_in_place, op, constant)

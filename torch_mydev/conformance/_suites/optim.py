@@ -37,7 +37,8 @@ def entries() -> dict[str, Entry]:
 def _check(info: OptimizerInfo, run: Run, dtype: torch.dtype) -> None:
     rules = Rules(dtype, override_in(info.decorators, run.device.type, dtype))
     starts = [torch.randn(shape, dtype=dtype) for shape in _SHAPES]
-    starts[0] = column_major(starts[0])
+    if info.name != "LBFGS":  # It takes only contiguous parameters.
+        starts[0] = column_major(starts[0])
     targets = [torch.randn_like(start) for start in starts]
     for sample in run.samples(_samples(info), _describe):
         compare(run, functools.partial(_descend, info, sample, starts, targets), rules)
@@ -46,7 +47,7 @@ def _check(info: OptimizerInfo, run: Run, dtype: torch.dtype) -> None:
 def _samples(info: OptimizerInfo) -> Iterator[Sample]:
     # torch's default differs by device, and implementations round differently, so each is named.
     plain = {"foreach": False} if "foreach" in info.supported_impls else {}
-    implementations = [plain, *({flag: True} for flag in info.supported_impls)]
+    implementations = [plain, *(plain | {flag: True} for flag in info.supported_impls)]
     for configuration in info.optim_inputs_func(device="cpu"):
         for implementation in implementations:
             yield configuration.kwargs | implementation, info.only_supports_sparse_grads
@@ -73,7 +74,7 @@ def _descend(
             parameter.grad = offset.triu().to_sparse() if is_sparse else offset
         return torch.stack([offset.abs().square().sum() for offset in offsets]).sum() / 2
 
-    for _ in range(_STEPS):
+    for _ in range(1 if info.step_requires_closure else _STEPS):  # A step of LBFGS is twenty.
         optimizer.step(closure)
     yield "parameters", parameters
     # LBFGS keeps its own history, of a length that depends on rounding.
