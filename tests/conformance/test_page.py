@@ -91,6 +91,13 @@ def test_filters_combine(page):
     assert names(page) == ["ops/sort"]
 
 
+def test_pointing_at_the_longest_row_moves_no_cell(page):
+    cell = find(page, "td .skipped")
+    before = cell.rect
+    webdriver.ActionChains(page).move_to_element(cell).perform()
+    assert cell.rect == before
+
+
 def test_a_cell_shows_its_details_and_markup_stays_text(page):
     find(page, "td .error").click()
     details = find(page, "#details")
