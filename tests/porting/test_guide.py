@@ -28,18 +28,18 @@ def vendor(tmp_path_factory):
 def printed(vendor):
     """What each shell block of the guide prints. The other blocks are files, named in line one."""
     (_, scaffold), *rest = BLOCKS
-    start, outputs = time.monotonic(), {}
+    start, outputs = time.monotonic(), []
     vendor("bash", "-ec", scaffold.splitlines()[0])
     vendor("python", "-m", "pip", "uninstall", "--yes", "torch-mydev")
     project = vendor.folder / "torch_acme"
     for language, text in rest:
         if language == "sh":
             process = vendor("bash", "-ec", text, cwd=project, timeout=1500)
-            outputs[text] = process.stdout + process.stderr
+            outputs.append((text, process.stdout + process.stderr))
             print(f"{time.monotonic() - start:.0f} s after `new`: {text.splitlines()[-1]}")
         elif language != "text":
             (project / text.split()[1]).write_text(text)
-    return lambda words: [output for text, output in outputs.items() if words in text]
+    return lambda words: [output for text, output in outputs if words in text]
 
 
 def test_the_new_backend_trains_the_demo_on_its_own_driver(printed):
