@@ -73,6 +73,8 @@ def test_resumes_after_ctrl_c_unless_the_backend_changed(tmp_path, backend_chang
         cwd=tmp_path,
         env=os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")},
         stderr=subprocess.PIPE,
+        # A shell's background jobs, and so perhaps these tests, ignore Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         text=True,
     )
     waiting = tmp_path / "waiting"
