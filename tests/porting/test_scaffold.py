@@ -28,6 +28,7 @@ def test_it_is_a_whole_project_on_the_driver_to_fill_in(project):
     for path in ("README.md", "docs/porting.md", "tests/conftest.py", ".gitignore", "Makefile"):
         assert (project / path).is_file()
     assert os.access(project / ".ci/run", os.X_OK)
+    assert "\nmake test\n" in (project / ".ci/run").read_text()
     for file in project.rglob("*.py"):
         ast.parse(file.read_text())
     assert 'name = "torch-quux_chip"' in (project / "pyproject.toml").read_text()

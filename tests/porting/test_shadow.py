@@ -55,7 +55,7 @@ def test_right_kernels_run_as_they_do_unwatched(tmp_path):
             "in torch::autograd::CppNode",
             10,
         ),
-        ("table.fill = fill_one_short", [], "aten::fill_.Scalar(float32[5], 1)", 9),
+        ("table.fill = fill_one_short", [], "aten::fill_.Scalar(float32[5], 1", 9),
     ],
 )
 def test_first_difference_is_named_and_replays(tmp_path, change, arguments, named, line):

@@ -138,9 +138,10 @@ def _would_shadow(name: str, file: Path) -> bool:
 
 
 def _contents(path: str, file: Path, name: str) -> bytes:
-    if file.suffix == ".png":
+    try:
+        text = _for_a_vendor(path, file.read_text("utf-8"))
+    except UnicodeDecodeError:  # A picture.
         return file.read_bytes()
-    text = _for_a_vendor(path, file.read_text("utf-8"))
     if path.startswith(("csrc/", "docs/")):
         # As a C++ namespace, the bare name could be a keyword, or a function of the C library.
         text = re.sub(rf"(?<=namespace ){NAME}\b|\b{NAME}(?=::)", f"torch_{NAME}", text)
