@@ -27,6 +27,7 @@ def test_no_trace_of_the_old_name(project):
 def test_it_is_a_whole_project_on_the_driver_to_fill_in(project):
     for path in ("README.md", "docs/porting.md", "tests/conftest.py", ".gitignore", "Makefile"):
         assert (project / path).is_file()
+    assert '"quux_chip::"' in (project / "csrc/runtime/profiler.cpp").read_text()
     assert os.access(project / ".ci/run", os.X_OK)
     assert "\nmake test\n" in (project / ".ci/run").read_text()
     for file in project.rglob("*.py"):

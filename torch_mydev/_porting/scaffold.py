@@ -144,7 +144,7 @@ def _contents(path: str, file: Path, name: str) -> bytes:
         return file.read_bytes()
     if path.startswith(("csrc/", "docs/")):
         # As a C++ namespace, the bare name could be a keyword, or a function of the C library.
-        text = re.sub(rf"(?<=namespace ){NAME}\b|\b{NAME}(?=::)", f"torch_{NAME}", text)
+        text = re.sub(rf'(?<=namespace ){NAME}\b|(?<!["`])\b{NAME}(?=::)', f"torch_{NAME}", text)
     return _rename(text, name).encode()
 
 
