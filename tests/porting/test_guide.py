@@ -51,7 +51,7 @@ def test_the_new_backend_trains_the_demo_on_its_own_driver(printed):
 
 def test_each_step_moves_an_op_off_the_bridge(printed):
     paths = [dict(re.findall(r"^aten::(\S+) +(\w+)", out, re.M)) for out in printed("census")]
-    assert [found["hardswish"] for found in paths] == ["bridged", "native", "native"]
+    assert [found["hardsigmoid"] for found in paths] == ["bridged", "native", "native"]
     assert [found.get("square") for found in paths] == [None, None, "native"]
     assert ["dot" in found for found in paths] == [True, True, False]
 
@@ -65,7 +65,7 @@ def test_the_new_project_passes_its_own_tests(vendor, printed):
     for added in (
         "ops/dot",
         "autograd/square",
-        "drivers/starter/hardswish",
+        "drivers/starter/hardsigmoid",
         "drivers/starter/square",
     ):
         (project / "csrc" / f"{added}.cpp").unlink()

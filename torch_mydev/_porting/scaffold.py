@@ -170,7 +170,7 @@ def _for_a_vendor(path: str, text: str) -> str:
         text = re.sub(r"(?m)^\| `make test-port`.*\n", "", text)
         return text.replace(", `test-install` and `test-port`", " and `test-install`")
     if path == ".ci/run":
-        return re.sub(r"(?m)^make lint\n# .*\nmake .* test-port$", "make test", text)
+        return re.sub(r"(?m)^make (lint|test-port)\n", "", text)
     return text
 
 
