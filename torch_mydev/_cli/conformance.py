@@ -14,6 +14,7 @@ import torch
 from torch_mydev._activation import NAME
 from torch_mydev._cli.arguments import check_writable, path, positive, words
 from torch_mydev.conformance._baseline import Baseline, read_baseline
+from torch_mydev.conformance._judging.describing import dtype_name
 from torch_mydev.conformance._results import SUITES
 from torch_mydev.conformance._running.pool import Settings, WorkerError, usable_cores
 from torch_mydev.conformance._running.target import Target
@@ -108,10 +109,11 @@ def _device(text: str) -> str:
 
 
 def _suites(text: str) -> list[str]:
-    for name in words(text):
+    names = words(text)
+    for name in names:
         if name not in SUITES:
             raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(SUITES)}")
-    return words(text)
+    return names
 
 
 def _dtypes(text: str) -> list[str]:
@@ -120,5 +122,5 @@ def _dtypes(text: str) -> list[str]:
         dtype = vars(torch).get(_SHORT_DTYPES.get(name, name.removeprefix("torch.")))
         if not isinstance(dtype, torch.dtype):
             raise argparse.ArgumentTypeError(f"{name!r} is not a dtype, as float32 is")
-        names.append(str(dtype).removeprefix("torch."))
+        names.append(dtype_name(dtype))
     return names
