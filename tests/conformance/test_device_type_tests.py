@@ -68,6 +68,7 @@ def test_torch_generates_and_runs_classes_for_mydev(tmp_path, runner, summary):
         [sys.executable, *runner, "test_it.py"],
         check=False,
         cwd=tmp_path,
+        CI="",  # With it, torch's runner wants to write the reports of torch's own CI.
         MYDEV_AUTOLOAD=1,
         PYTORCH_TESTING_DEVICE_ONLY_FOR="mydev",
     )
