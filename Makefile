@@ -3,6 +3,9 @@
 PYTHON ?= python3
 TORCH ?= 2.13.0
 VENV ?= .venv
+# PyPI's torchvision loads only beside a CUDA build of the torch that it was made for.
+TORCHVISION ?= 0.29.1
+TORCHVISION_TORCH ?= 2.14.1
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -12,6 +15,7 @@ CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.c' -o -na
 
 .PHONY: demo test test-torch conformance conformance-quick test-page test-install test-soak
 .PHONY: test-opencl test-port test-port-full test-tsan test-asan lint format bench bench-toolkit build clean
+.PHONY: test-models test-torchvision test-torchvision-here
 
 demo: build
 	$(BIN)/python -m torch_mydev demo
@@ -34,6 +38,18 @@ test-port: build $(INSTALLED)-test
 # Those, and then the new project's own tests.
 test-port-full: build $(INSTALLED)-test
 	$(BIN)/python -m pytest -m slow tests/porting/test_guide.py $(ARGS)
+
+# Six pretrained models against the CPU. It downloads 1.4 GB once.
+test-models: build $(INSTALLED)-test
+	$(BIN)/python -m pytest -m slow -s tests/libraries/test_models.py $(ARGS)
+
+# torchvision's ops, in the environment that `make test-torch` has for that torch.
+test-torchvision:
+	$(MAKE) VENV=$(VENV)-$(TORCHVISION_TORCH) TORCH=$(TORCHVISION_TORCH) test-torchvision-here
+
+test-torchvision-here: build $(INSTALLED)-test
+	$(PIP) torch==$(TORCH) torchvision==$(TORCHVISION)
+	$(BIN)/python -m pytest -m slow tests/libraries/test_torchvision.py $(ARGS)
 
 # The suite and quick conformance on another release, as in `make test-torch TORCH=2.14.1`.
 test-torch:
