@@ -15,13 +15,14 @@ CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.c' -o -na
 
 .PHONY: demo test test-torch conformance conformance-quick test-page test-install test-soak
 .PHONY: test-opencl test-port test-port-full test-tsan test-asan lint format bench bench-toolkit build clean
-.PHONY: test-models test-torchvision test-torchvision-here
+.PHONY: bench-distributed test-inductor test-models test-torchvision test-torchvision-here
 
 demo: build
 	$(BIN)/python -m torch_mydev demo
 
+# Two processes that share cores must not spin while they wait.
 test: build $(INSTALLED)-test
-	$(BIN)/python -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
 
 # The conformance report's page, in a browser. It needs chromium and chromedriver.
 test-page: build $(INSTALLED)-test
@@ -38,6 +39,10 @@ test-port: build $(INSTALLED)-test
 # Those, and then the new project's own tests.
 test-port-full: build $(INSTALLED)-test
 	$(BIN)/python -m pytest -m slow tests/porting/test_guide.py $(ARGS)
+
+# torch's op database through Inductor.
+test-inductor: build $(INSTALLED)-test
+	$(BIN)/python -m pytest -m slow -n auto tests/compile/test_op_sweep.py $(ARGS)
 
 # Six pretrained models against the CPU. It downloads 1.4 GB once.
 test-models: build $(INSTALLED)-test
@@ -99,6 +104,9 @@ format: $(INSTALLED)-lint
 
 bench: build
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-distributed: build
+	GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/all_reduce.py
 
 # It also redraws the plots in docs/.
 bench-toolkit: build $(INSTALLED)-bench

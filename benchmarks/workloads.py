@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -48,34 +49,41 @@ def rms_norm(device: str) -> Step:
     return lambda: torch.autograd.grad(F.rms_norm(x, (1024,), weight), (x, weight), grad)
 
 
-def training(model: nn.Module, inputs: torch.Tensor, target: torch.Tensor, device: str) -> Step:
+def training(
+    model: nn.Module, inputs: torch.Tensor, target: torch.Tensor, device: str, compiled: bool
+) -> Step:
     model, inputs, target = model.to(device), inputs.to(device), target.to(device)
     # A fixed batch is soon learnt, and the gradients then shrink into slow denormal numbers.
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
 
+    def loss() -> torch.Tensor:
+        return F.cross_entropy(model(inputs), target)
+
+    forward = torch.compile(loss, fullgraph=True) if compiled else loss
+
     def step() -> None:
         optimizer.zero_grad()
-        F.cross_entropy(model(inputs), target).backward()
+        forward().backward()
         optimizer.step()
 
     return step
 
 
-def mlp(device: str) -> Step:
+def mlp(device: str, compiled: bool = False) -> Step:
     model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
-    return training(model, torch.randn(64, 784), torch.randint(10, (64,)), device)
+    return training(model, torch.randn(64, 784), torch.randint(10, (64,)), device, compiled)
 
 
-def cnn(device: str) -> Step:
+def cnn(device: str, compiled: bool = False) -> Step:
     model = nn.Sequential(
         *(nn.Conv2d(3, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(32, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Flatten(), nn.Linear(64 * 8 * 8, 10)),
     )
-    return training(model, torch.randn(64, 3, 32, 32), torch.randint(10, (64,)), device)
+    return training(model, torch.randn(64, 3, 32, 32), torch.randint(10, (64,)), device, compiled)
 
 
-def language_model(device: str) -> Step:
+def language_model(device: str, compiled: bool = False) -> Step:
     vocabulary, width = 32000, 256
     model = nn.Sequential(
         nn.Embedding(vocabulary, width),
@@ -84,7 +92,7 @@ def language_model(device: str) -> Step:
         nn.Flatten(0, 1),
     )
     tokens = torch.randint(vocabulary, (8, 129))
-    return training(model, tokens[:, :-1], tokens[:, 1:].flatten(), device)
+    return training(model, tokens[:, :-1], tokens[:, 1:].flatten(), device, compiled)
 
 
 WORKLOADS = [
@@ -98,4 +106,7 @@ WORKLOADS = [
     Workload("training step, MLP", mlp, 1.1),
     Workload("training step, CNN", cnn, 1.1),
     Workload("training step, language model", language_model, 1.1),
+    Workload("compiled step, MLP", partial(mlp, compiled=True), 1.05),
+    Workload("compiled step, CNN", partial(cnn, compiled=True), 1.05),
+    Workload("compiled step, language model", partial(language_model, compiled=True), 1.05),
 ]

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from support import ROOT, run, run_python
+from support.ranks import torchrun
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = {
@@ -31,6 +32,10 @@ def test_distilgpt2_fine_tunes_as_on_the_cpu():
     assert losses[-1][0] < losses[0][0]
     on_device, on_cpu = re.findall(r"^(?:mydev|cpu): +(.+)$", printed, re.M)
     assert on_device == on_cpu
+
+
+def test_ddp_finds_the_slopes():
+    assert torchrun(2, "examples/train_ddp.py").stdout == "slopes: 1.00 2.00 3.00\n"
 
 
 @pytest.mark.parametrize("page", BLOCKS)

@@ -1,11 +1,21 @@
 """Makes mydev the process's PrivateUse1 backend."""
 
+import sys
 import threading
 import warnings
 
 import torch
 
-from torch_mydev import _accumulation, _build, _extension, _fake_tensors, _pickling, _settings
+from torch_mydev import (
+    _accumulation,
+    _build,
+    _distributed,
+    _extension,
+    _fake_tensors,
+    _pickling,
+    _settings,
+)
+from torch_mydev._distributed import data_parallel
 
 NAME = "mydev"
 
@@ -62,6 +72,7 @@ def _register() -> None:
     torch._register_device_module(NAME, _device)
     torch.utils.generate_methods_for_privateuse1_backend(for_storage=True)
     _accumulation.register(NAME)
+    _distributed.register(NAME)
     _fake_tensors.register(NAME)
     _pickling.register(NAME)
     _warn_of_idle_patterns(settings.forced_fallbacks)
@@ -70,7 +81,12 @@ def _register() -> None:
 
         _C.compare_with(shadow.start)
 
+    # Inductor looks for a backend only once.
+    if inductor := sys.modules.get("torch._inductor.codegen.common"):
+        inductor.init_backend_registration.cache_clear()
+
     if displaced is None:
+        data_parallel.register()
         # torch would run the device's backward on a thread of its own, and so with a second OpenMP
         # team on the same cores, which about doubles a small model's step.
         torch.autograd.set_multithreading_enabled(False)

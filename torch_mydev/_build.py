@@ -31,7 +31,7 @@ IN_CHECKOUT = not (_PACKAGE / "csrc").is_dir()
 SOURCES = (_PACKAGE.parent if IN_CHECKOUT else _PACKAGE) / "csrc"
 
 _OLDEST_TORCH = (2, 13)
-_LAYERS = ("driver", "runtime", "bridge", "ops", "autograd", "python")
+_LAYERS = ("driver", "runtime", "bridge", "ops", "autograd", "distributed", "python")
 _FLAGS = "-std=c++20 -O2 -DNDEBUG -fPIC -fvisibility=hidden -fno-plt -pthread -Wall -Wextra".split()
 _KERNEL_FLAGS = "-fno-math-errno -fno-strict-aliasing -ffp-contract=fast -Wno-psabi".split()
 # In link order; see Note [One source, three instruction sets].
@@ -194,7 +194,8 @@ def _extension_lines() -> Iterator[str]:
         *("-isystem", sysconfig.get_path("include")),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
     ]
-    sources = [source for layer in _LAYERS for source in sorted((SOURCES / layer).rglob("*.cpp"))]
+    layers = [name for name in _LAYERS if name != "distributed" or torch.distributed.is_available()]
+    sources = [source for layer in layers for source in sorted((SOURCES / layer).rglob("*.cpp"))]
     # The upper layers compile slowest, and starting them first keeps all cores busy to the end.
     objects = [_Object(source, flags) for source in reversed(sources)]
     # No run path is needed, since torch has loaded these by the time that the extension loads.

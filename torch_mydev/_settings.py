@@ -54,7 +54,10 @@ def _driver() -> str | Path:
 
 
 def _device_count() -> int:
-    text = read_setting("MYDEV_DEVICE_COUNT") or "2"
+    # Under torchrun, each of this machine's ranks gets a device.
+    ranks = read_setting("LOCAL_WORLD_SIZE")
+    default = min(max(2, int(ranks)), _MAX_DEVICES) if ranks.isdecimal() else 2
+    text = read_setting("MYDEV_DEVICE_COUNT") or str(default)
     if not re.fullmatch(r"\+?[0-9]{1,9}", text) or not 1 <= int(text) <= _MAX_DEVICES:
         raise ValueError(
             f'mydev: MYDEV_DEVICE_COUNT="{text}" is not a whole number from 1 to {_MAX_DEVICES}'

@@ -40,6 +40,10 @@ void forbid_sparse(const c10::IValue& written, const Signature& signature, c10::
 
 }  // namespace
 
+at::Tensor for_replay(const at::Tensor& tensor) {
+  return tensor.is_cpu() ? frozen(tensor) : unowned(tensor);
+}
+
 void forbid_sparse_writes(const Signature& signature, c10::Stream stream,
                           c10::ArrayRef<c10::IValue> arguments) {
   for (size_t i = 0; i < arguments.size(); ++i) {
@@ -51,11 +55,7 @@ Launch::Replay make_replay(const c10::OperatorHandle& op, const Signature& signa
                            c10::Stream stream, torch::jit::Stack arguments,
                            c10::ArrayRef<c10::IValue> results) {
   for (const c10::IValue& result : results) forbid_sparse(result, signature, stream);
-  for (c10::IValue& value : arguments) {
-    convert_tensors(value, [](const at::Tensor& tensor) {
-      return tensor.is_cpu() ? frozen(tensor) : unowned(tensor);
-    });
-  }
+  for (c10::IValue& value : arguments) convert_tensors(value, for_replay);
   std::vector<at::Tensor> targets = tensors_in(results);
   for (at::Tensor& target : targets) target = unowned(target);
 

@@ -5,6 +5,9 @@
 
 namespace mydev {
 
+// A device tensor's view of the same addresses, which keeps nothing alive; a CPU tensor's copy.
+at::Tensor for_replay(const at::Tensor& tensor);
+
 // Repeats a bridged call that has just run: on the same addresses, and with the values that its CPU
 // scalars have now. The kernel makes new results, which are copied to where the first ones were.
 Launch::Replay make_replay(const c10::OperatorHandle& op, const Signature& signature,

@@ -5,6 +5,7 @@
 
 namespace mydev {
 
+void bind_compile(pybind11::module_& m);
 void bind_memory(pybind11::module_& m);
 void bind_porting(pybind11::module_& m);
 

@@ -61,6 +61,7 @@ void bind_op_stack(py::module_& m) {
   m.def("watch_ops", watch_ops);
   m.def("unwatch_ops", unwatch_ops);
   m.def("op_stack", op_stack);
+  m.def("replications_seen", replications_seen);
 }
 
 void bind_launch_log(py::module_& m) {
@@ -82,6 +83,7 @@ PYBIND11_MODULE(_C, m) {
   mydev::bind_streams(m);
   mydev::bind_memory(m);
   mydev::bind_porting(m);
+  mydev::bind_compile(m);
   mydev::bind_op_stack(m);
   mydev::bind_launch_log(m);
   // c10's errors become the same Python exceptions as in torch's own functions.

@@ -60,7 +60,8 @@ Comparison start_in_python(const NativeOp& op, const Values& arguments, const at
 }
 
 py::list census_rows(Census& census) {
-  constexpr const char* kPaths[] = {"native", "copy", "bridged"};  // By Launch::Kind.
+  // By Launch::Kind.
+  constexpr const char* kPaths[] = {"native", "copy", "bridged", "compiled", "collective"};
   py::list rows;
   for (const auto& [key, row] : census.rows()) {
     py::list dtypes;

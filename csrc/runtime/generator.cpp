@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "runtime/capture.h"
+#include "runtime/host_wait.h"
 #include "runtime/stream.h"
 
 namespace mydev {
@@ -26,23 +27,23 @@ class GeneratorImpl final : public c10::GeneratorImpl {
   GeneratorImpl(c10::DeviceIndex device, State state)
       : c10::GeneratorImpl({kDeviceType, device},
                            c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
-        state_(state) {}
+        state_(std::make_shared<State>(state)) {}
 
   static c10::DeviceType device_type() { return kDeviceType; }
 
   void set_current_seed(uint64_t seed) override { move_to({seed, 0}); }
-  uint64_t current_seed() const override { return state_.seed; }
+  uint64_t current_seed() const override { return state_->seed; }
   uint64_t seed() override {
     set_current_seed(c10::detail::getNonDeterministicRandom());
-    return state_.seed;
+    return state_->seed;
   }
 
-  uint64_t get_offset() const override { return state_.offset; }
-  void set_offset(uint64_t offset) override { move_to({state_.seed, offset}); }
+  uint64_t get_offset() const override { return state_->offset; }
+  void set_offset(uint64_t offset) override { move_to({state_->seed, offset}); }
 
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     const at::TensorBase bytes = at::detail::empty_cpu({sizeof(State)}, at::kByte);
-    std::memcpy(bytes.mutable_data_ptr(), &state_, sizeof(State));
+    std::memcpy(bytes.mutable_data_ptr(), state_.get(), sizeof(State));
     return bytes.getIntrusivePtr();
   }
 
@@ -53,6 +54,23 @@ class GeneratorImpl final : public c10::GeneratorImpl {
     State state;
     std::memcpy(&state, bytes.data(), sizeof(State));
     move_to(state);
+  }
+
+  // These two share the state instead of copying it. A compiled checkpoint lends its own
+  // generator's state to the default one, around each random op.
+  c10::intrusive_ptr<c10::GeneratorImpl> graphsafe_get_state() const override {
+    auto sharer = c10::make_intrusive<GeneratorImpl>(device().index(), State{});
+    sharer->state_ = state_;
+    return sharer;
+  }
+
+  void graphsafe_set_state(const c10::intrusive_ptr<c10::GeneratorImpl>& other) override {
+    TORCH_CHECK(other->device().type() == kDeviceType,
+                "graphsafe_set_state: expected a mydev "
+                "generator, but got one for ",
+                other->device());
+    forbid_in_capture(current_stream(device().index()), "Generator.graphsafe_set_state()");
+    state_ = static_cast<GeneratorImpl&>(*other).state_;
   }
 
   State take_turn(c10::Stream stream) {
@@ -67,7 +85,7 @@ class GeneratorImpl final : public c10::GeneratorImpl {
       record_jump(*capture);
       captured.offset += kOffsetStep;
     }
-    return std::exchange(state_, {state_.seed, state_.offset + kOffsetStep});
+    return std::exchange(*state_, {state_->seed, state_->offset + kOffsetStep});
   }
 
  private:
@@ -85,21 +103,21 @@ class GeneratorImpl final : public c10::GeneratorImpl {
 
   Captured& join(const std::shared_ptr<Capture>& capture) {
     if (captured_) return *captured_;
-    capture->add_undo([self = self(), capture = capture.get(), before = state_] {
+    capture->add_undo([self = self(), capture = capture.get(), before = *state_] {
       const std::lock_guard lock(self->mutex_);
       self->record_jump(*capture);
       self->captured_.reset();
-      self->state_ = before;
+      *self->state_ = before;
     });
-    return captured_.emplace(Captured{state_.offset});
+    return captured_.emplace(Captured{state_->offset});
   }
 
   void record_jump(Capture& capture) {
-    const uint64_t jump = state_.offset - std::exchange(captured_->offset, state_.offset);
+    const uint64_t jump = state_->offset - std::exchange(captured_->offset, state_->offset);
     if (jump == 0) return;
     capture.add_step({"generator offset", [self = self(), jump](c10::Stream) {
                         const std::lock_guard lock(self->mutex_);
-                        self->set_offset(self->state_.offset + jump);
+                        self->set_offset(self->state_->offset + jump);
                       }});
   }
 
@@ -107,15 +125,17 @@ class GeneratorImpl final : public c10::GeneratorImpl {
     TORCH_CHECK(state.offset % kOffsetStep == 0, "offset must be a multiple of 4, but is ",
                 state.offset);
     if (const auto capture = Capture::of(current_stream(device().index()))) {
-      if (state.seed != state_.seed) capture->forbid("seeding a generator");
+      if (state.seed != state_->seed) capture->forbid("seeding a generator");
       join(capture).was_set = true;
     }
-    state_ = state;
+    *state_ = state;
   }
 
-  GeneratorImpl* clone_impl() const override { return new GeneratorImpl(device().index(), state_); }
+  GeneratorImpl* clone_impl() const override {
+    return new GeneratorImpl(device().index(), *state_);
+  }
 
-  State state_;
+  std::shared_ptr<State> state_;
   std::optional<Captured> captured_;
 };
 

@@ -1,7 +1,5 @@
 #include "runtime/launch.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <mutex>
 
 #include "runtime/device.h"
@@ -31,6 +29,16 @@ const OpCall* OpCall::current() {
   return outermost_call;
 }
 
+NestedLaunches::NestedLaunches() : was_active_(std::exchange(is_launching, true)) {}
+
+NestedLaunches::~NestedLaunches() {
+  is_launching = was_active_;
+}
+
+bool NestedLaunches::is_active() {
+  return is_launching;
+}
+
 void add_observer(std::shared_ptr<LaunchObserver> observer) {
   const std::lock_guard lock(mutex);
   observers.push_back(std::move(observer));
@@ -49,8 +57,8 @@ void detail::launch_observed(Launch launch, c10::function_ref<void(Launch*)> run
   const std::vector<std::shared_ptr<LaunchObserver>> watching = observers;
   lock.unlock();
 
-  launch.is_nested = std::exchange(is_launching, true);
-  const auto restore = c10::make_scope_exit([&] { is_launching = launch.is_nested; });
+  launch.is_nested = is_launching;
+  const NestedLaunches on_its_behalf;
   for (const auto& observer : watching) observer->before(launch);
   run(&launch);
   for (const auto& observer : watching) observer->after(launch);

@@ -18,10 +18,13 @@ struct Range {
   const void* address = nullptr;
   size_t size = 0;
   bool on_host = false;
+
+  uintptr_t begin() const { return reinterpret_cast<uintptr_t>(address); }
+  uintptr_t end() const { return begin() + size; }
 };
 
 struct Launch {
-  enum class Kind { kKernel, kCopy, kBridged };
+  enum class Kind { kKernel, kCopy, kBridged, kCompiled, kCollective };
 
   Kind kind;
   std::string name;
@@ -56,6 +59,19 @@ struct OpCall {
   const std::string& name;
   const c10::ScalarType dtype;
   const uint64_t serial;  // Unique within the thread, and never 0.
+};
+
+// While one lives, this thread's launches are nested.
+class NestedLaunches {
+ public:
+  NestedLaunches();
+  NestedLaunches(const NestedLaunches&) = delete;
+  ~NestedLaunches();
+
+  static bool is_active();
+
+ private:
+  bool was_active_;
 };
 
 // Called on the launching thread, whichever that is.

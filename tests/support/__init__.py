@@ -66,7 +66,7 @@ def launches():
 
 
 def has_mapping():
-    return _C.driver_name() == "host"
+    return _C.has_mapping()
 
 
 def run(command, *, check=True, cwd=ROOT, timeout=900, **environment):

@@ -87,9 +87,20 @@ default_generators = tuple(map(_C.default_generator, range(device_count())))
 
 __all__ = sorted(name for name in globals() if not name.startswith("_"))
 
-# torch looks these two up. Without the first, checkpoint() would not replay random numbers.
+# torch looks these up. Without the first, checkpoint() would not replay random numbers.
 _initialized = True
 _is_in_bad_fork = _C.in_bad_fork
+_get_generator = random._generator
+
+
+def __getattr__(name: str) -> object:
+    """Inductor asks for these when it first compiles."""
+    if name not in ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "WrapperFxCodegen"):
+        raise AttributeError(f"module 'torch.{_NAME}' has no attribute {name!r}")
+    from torch_mydev._compile import inductor
+
+    return getattr(inductor, name)
+
 
 # So that `from torch.mydev.amp import ...` finds these modules, and does not load them again.
 for _module in (amp, graphs, memory, random, streams):

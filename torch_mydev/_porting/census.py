@@ -13,7 +13,7 @@ _VERSION = 1
 @dataclass(frozen=True)
 class Row:
     op: str
-    path: str  # "bridged", "native" or "copy"
+    path: str  # "bridged", "native", "compiled", "copy" or "collective"
     calls: int
     seconds: float
     bytes: int
@@ -61,6 +61,6 @@ def census() -> Iterator[Census]:
         yield result
     finally:
         counter.stop()
-        order = ("bridged", "native", "copy")
+        order = ("bridged", "native", "compiled", "copy", "collective")
         rows = [Row(*fields) for fields in counter.rows()]
         result.rows = sorted(rows, key=lambda row: (order.index(row.path), -row.seconds))

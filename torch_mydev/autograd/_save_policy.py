@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -71,12 +72,19 @@ def save_policy(
 
     context = _Context(OpKeys(policies), default, _C.op_stack)
     watching = _C.watch_ops() if context.outer is None else None
+    replications = _C.replications_seen()
     try:
         with torch.autograd.graph.saved_tensors_hooks(context.pack, lambda unpack: unpack()):
             yield context.report
     finally:
         if watching is not None:
             _C.unwatch_ops(watching)
+    if context.outer is None and _C.replications_seen() != replications:
+        warnings.warn(
+            "save_policy did not reach DataParallel's replicas, which run on threads of their own; "
+            "open it inside the forward of the module that DataParallel wraps",
+            stacklevel=3,
+        )
 
 
 class _Context:
@@ -165,11 +173,15 @@ class _Shared:
 
 
 def _is_parameter(tensor: torch.Tensor) -> bool:
-    """Also true of a view of one, and of the copy that autocast makes of one."""
+    """Also true of a view of one, and of the copies that autocast and DataParallel make of one."""
     base = tensor if tensor._base is None else tensor._base
     if base.grad_fn is not None and base.grad_fn.name() == "ToCopyBackward0":
-        base = getattr(base.grad_fn.next_functions[0][0], "variable", base)
-    return isinstance(base, torch.nn.Parameter)
+        node = base.grad_fn.next_functions[0][0]
+        base = getattr(node, "variable", base)
+    else:
+        node = base.grad_fn
+    is_replica = node is not None and node.name() == "BroadcastBackward"
+    return is_replica or isinstance(base, torch.nn.Parameter)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:

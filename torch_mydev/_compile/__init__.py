@@ -1,0 +1,1 @@
+"""torch.compile on the device. Inductor imports this by asking torch.mydev for its classes."""

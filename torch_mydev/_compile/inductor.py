@@ -1,0 +1,102 @@
+"""Inductor's C++ backend, for the device's tensors.
+
+The kernels are the CPU's own. What differs is the Python around them, which allocates on the
+device and calls each kernel through the bridge.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch._dynamo.device_interface import CpuInterface, register_interface_for_device
+from torch._functorch._aot_autograd.utils import register_graphsafe_rng_device_type
+from torch._inductor.codegen import cpp, wrapper
+from torch._inductor.codegen.common import register_device_op_overrides
+from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
+
+from torch_mydev._activation import NAME
+from torch_mydev._compile import as_cpu, launching
+
+Scheduling = cpp.CppScheduling
+
+
+class _Interface(CpuInterface):
+    """Inductor plans loops by the processor's properties, and the kernels run on the CPU."""
+
+    synchronize = staticmethod(torch.accelerator.synchronize)  # type: ignore[assignment]
+    current_device = staticmethod(torch.accelerator.current_device_index)
+
+
+as_cpu.register(NAME)
+register_interface_for_device(NAME, _Interface)
+register_device_op_overrides(NAME, CpuDeviceOpOverrides())
+# So that a compiled checkpoint can replay its random ops.
+register_graphsafe_rng_device_type(NAME)
+
+
+class _ThroughTheBridge(wrapper.PythonWrapperCodegen):
+    def make_allocation(
+        self,
+        name: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        shape: Sequence[Any],
+        stride: Sequence[Any],
+        allocation_shape: Sequence[Any] | None = None,
+        is_pinned: bool = False,
+    ) -> Any:
+        if device.type != NAME:
+            return super().make_allocation(
+                name, device, dtype, shape, stride, allocation_shape, is_pinned
+            )
+        # Inductor's own line would leave out the device's index.
+        sizes, strides, padded = map(
+            self.codegen_python_shape_tuple, (shape, stride, allocation_shape or shape)
+        )
+        index = -1 if device.index is None else device.index
+        line = f"{name} = launching.empty_strided({padded}, {strides}, {dtype}, {index})"
+        return line if padded == sizes else f"{line}.as_strided({sizes}, {strides})"
+
+    def _generate_kernel_call_helper(
+        self, kernel_name: str, call_args: Sequence[str], **options: Any
+    ) -> None:
+        if options["device"].type != NAME:
+            super()._generate_kernel_call_helper(kernel_name, call_args, **options)
+            return
+        pointers = [kind for kind in options["arg_types"] if kind.endswith("*")]
+        access = "".join("r" if kind.startswith("const ") else "w" for kind in pointers)
+        tensors, sizes = (
+            "".join(f"{argument}, " for argument in arguments)
+            for arguments in (call_args[: len(pointers)], call_args[len(pointers) :])
+        )
+        self.writeline(
+            f"launching.launch_compiled({kernel_name}, {kernel_name!r}, {access!r}, "
+            f"({tensors}), ({sizes}))"
+        )
+
+
+class _Subgraph(_ThroughTheBridge, wrapper.SubgraphPythonWrapperCodegen):
+    """A branch of torch.cond, for one."""
+
+
+class PythonWrapperCodegen(_ThroughTheBridge):
+    @staticmethod
+    def create(is_subgraph: bool, *arguments: Any) -> Any:
+        return _Subgraph(*arguments) if is_subgraph else PythonWrapperCodegen()
+
+    def write_header(self) -> None:
+        super().write_header()
+        self.header.writeline(f"import {launching.__name__} as launching")
+        self.header.writeline("launching.note_staging()")
+
+
+class CppWrapperCodegen(wrapper.PythonWrapperCodegen):
+    @staticmethod
+    def create(*arguments: Any) -> NoReturn:
+        raise NotImplementedError(
+            "mydev: Inductor's cpp_wrapper and fx_wrapper options, and so AOTInductor, are not "
+            "supported: their code would read the device's pointers"
+        )
+
+
+WrapperFxCodegen = CppWrapperCodegen

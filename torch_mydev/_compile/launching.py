@@ -1,0 +1,19 @@
+"""What generated code calls. Inductor caches that code on disk, so these names must stay."""
+
+import functools
+import warnings
+
+from torch_mydev import _C
+from torch_mydev._C import empty_strided, launch_compiled
+
+__all__ = ["empty_strided", "launch_compiled", "note_staging"]
+
+
+@functools.cache
+def note_staging() -> None:
+    if not _C.has_mapping():
+        warnings.warn(
+            f"mydev: the driver {_C.driver_name()} does not map memory into the host, so each "
+            "kernel of torch.compile runs on the CPU, on copies of its tensors",
+            stacklevel=1,
+        )
