@@ -15,7 +15,7 @@ CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.c' -o -na
 
 .PHONY: demo test test-torch conformance conformance-quick test-page test-install test-soak
 .PHONY: test-opencl test-port test-port-full test-tsan test-asan lint format bench bench-toolkit build clean
-.PHONY: bench-distributed test-inductor test-models test-torchvision test-torchvision-here
+.PHONY: bench-sanitizer bench-distributed test-inductor test-models test-torchvision test-torchvision-here
 
 demo: build
 	$(BIN)/python -m torch_mydev demo
@@ -104,6 +104,9 @@ format: $(INSTALLED)-lint
 
 bench: build
 	$(BIN)/python benchmarks/run.py $(ARGS)
+
+bench-sanitizer: build
+	$(BIN)/python benchmarks/sanitizer.py
 
 bench-distributed: build
 	GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/all_reduce.py

@@ -26,6 +26,16 @@ def read_flag(name: str, default: bool) -> bool:
     raise ValueError(f'mydev: {name}="{text}" is neither on nor off; write 1 or 0')
 
 
+def ask_for_device(as_cuda: bool, sanitize: bool) -> None:
+    """Makes each process started from now on activate the device as it imports torch."""
+    for name in ("MYDEV_AUTOLOAD", "MYDEV_ACTIVATE", "TORCH_DEVICE_BACKEND_AUTOLOAD"):
+        os.environ[name] = "1"
+    if as_cuda:
+        os.environ["MYDEV_AS_CUDA"] = "1"
+    if sanitize and read_setting("MYDEV_SANITIZE").lower() != "nan":
+        os.environ["MYDEV_SANITIZE"] = "1"
+
+
 def autoload() -> None:
     """Called at the end of `import torch`."""
     if read_flag("MYDEV_AUTOLOAD", default=False):

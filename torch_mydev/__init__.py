@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 import _torch_mydev_entry as _entry
 from torch_mydev import autograd, nn, ops
 from torch_mydev._activation import activate
+from torch_mydev._checking.sanitizer import SanitizerError, sanitize
 
 __version__ = "0.1.0"
-__all__ = ["activate", "autograd", "census", "nn", "ops"]
+__all__ = ["SanitizerError", "activate", "autograd", "census", "nn", "ops", "sanitize"]
 
 if TYPE_CHECKING:
     from torch_mydev._porting.census import census

@@ -1,5 +1,6 @@
 """Makes mydev the process's PrivateUse1 backend."""
 
+import os
 import sys
 import threading
 import warnings
@@ -15,9 +16,12 @@ from torch_mydev import (
     _pickling,
     _settings,
 )
+from torch_mydev._checking import sanitizer
 from torch_mydev._distributed import data_parallel
 
 NAME = "mydev"
+# `mydev run` sets this variable for the processes that it starts.
+SUMMARY_FOLDER = "_MYDEV_SUMMARY_FOLDER"
 
 _LEAVE_INACTIVE = "To import torch_mydev without the device, set MYDEV_ACTIVATE=0."
 _lock = threading.Lock()
@@ -35,6 +39,10 @@ def activate() -> None:
         if not _active:
             _register()
             _active = True
+
+
+def is_active() -> bool:
+    return _active
 
 
 def _register() -> None:
@@ -76,11 +84,7 @@ def _register() -> None:
     _fake_tensors.register(NAME)
     _pickling.register(NAME)
     _warn_of_idle_patterns(settings.forced_fallbacks)
-    if settings.compare:
-        from torch_mydev._porting import shadow
-
-        _C.compare_with(shadow.start)
-
+    _start_tools(settings)
     # Inductor looks for a backend only once.
     if inductor := sys.modules.get("torch._inductor.codegen.common"):
         inductor.init_backend_registration.cache_clear()
@@ -96,6 +100,31 @@ def _register() -> None:
             f"pinned memory and default process groups now mean mydev. {_LEAVE_INACTIVE}",
             stacklevel=3,
         )
+
+
+def _start_tools(settings: _settings.Settings) -> None:
+    """Each is imported only if it is asked for."""
+    from torch_mydev import _C
+
+    if settings.compare:
+        from torch_mydev._porting import shadow
+
+        _C.compare_with(shadow.start)
+    start_checking(settings)
+    if folder := os.environ.get(SUMMARY_FOLDER):
+        from torch_mydev._checking import summary
+
+        summary.write_at_exit(folder)
+
+
+def start_checking(settings: _settings.Settings) -> None:
+    """Calling it again does no harm."""
+    if settings.sanitizer:
+        sanitizer.request(settings.sanitizer)
+    if settings.as_cuda:
+        from torch_mydev import _as_cuda
+
+        _as_cuda.install()
 
 
 def _warn_of_idle_patterns(patterns: list[str]) -> None:

@@ -31,7 +31,7 @@ IN_CHECKOUT = not (_PACKAGE / "csrc").is_dir()
 SOURCES = (_PACKAGE.parent if IN_CHECKOUT else _PACKAGE) / "csrc"
 
 _OLDEST_TORCH = (2, 13)
-_LAYERS = ("driver", "runtime", "bridge", "ops", "autograd", "distributed", "python")
+_LAYERS = ("driver", "runtime", "bridge", "ops", "autograd", "distributed", "sanitizer", "python")
 _FLAGS = "-std=c++20 -O2 -DNDEBUG -fPIC -fvisibility=hidden -fno-plt -pthread -Wall -Wextra".split()
 _KERNEL_FLAGS = "-fno-math-errno -fno-strict-aliasing -ffp-contract=fast -Wno-psabi".split()
 # In link order; see Note [One source, three instruction sets].

@@ -25,6 +25,8 @@ class Settings:
     fallback: int  # An index into _FALLBACKS.
     forced_fallbacks: list[str]  # Globs of ops' names.
     compare: bool
+    sanitizer: int  # 0 is off, and 2 looks for NaNs too.
+    as_cuda: bool
 
 
 def read() -> Settings:
@@ -37,6 +39,8 @@ def read() -> Settings:
         _fallback(),
         _forced_fallbacks(),
         read_flag("MYDEV_COMPARE", default=False),
+        _sanitizer(),
+        read_flag("MYDEV_AS_CUDA", default=False),
     )
 
 
@@ -72,12 +76,21 @@ def _fallback() -> int:
     return _FALLBACKS.index(text.lower())
 
 
+def _sanitizer() -> int:
+    if read_setting("MYDEV_SANITIZE").lower() == "nan":
+        return 2
+    try:
+        return int(read_flag("MYDEV_SANITIZE", default=False))
+    except ValueError as error:
+        raise ValueError(f"{error}, or nan to look for NaNs and infinities too") from None
+
+
 def _forced_fallbacks() -> list[str]:
     patterns = read_setting("MYDEV_FORCE_FALLBACK").lower().replace(",", " ").split()
     return [re.sub(r"^(torch\.)?(ops\.)?(aten(::|\.))?", "", pattern) for pattern in patterns]
 
 
-def _bytes(text: str) -> float | None:
+def parse_bytes(text: str) -> float | None:
     """KB, MB, GB and TB are powers of 1000, with or without the B; KiB and its kin of 1024."""
     match = _SIZE.fullmatch(text.strip())
     if match is None:
@@ -91,7 +104,7 @@ def _memory() -> int:
     text = read_setting("MYDEV_MEMORY")
     if text.lower() in ("", "unlimited"):
         return 0
-    size = _bytes(text)
+    size = parse_bytes(text)
     if size is None:
         raise ValueError(f'mydev: MYDEV_MEMORY="{text}" is not a size; write it like 512MiB or 2GB')
     if not _LEAST_MEMORY <= size < 2**63:
@@ -106,7 +119,7 @@ def _link_bandwidth() -> float:
     text = read_setting("MYDEV_LINK_BANDWIDTH")
     if text.lower() in ("", "unlimited"):
         return 0
-    rate = _bytes(re.sub(r"/\s*s(ec)?$", "", text, flags=re.IGNORECASE))
+    rate = parse_bytes(re.sub(r"/\s*s(ec)?$", "", text, flags=re.IGNORECASE))
     # Gb/s is bits to most who write it, and a guess could be wrong by a factor of 8.
     if rate is None or rate < 1000 or re.search(r"[KMGT]i?b", text):
         raise ValueError(

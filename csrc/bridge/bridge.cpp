@@ -6,12 +6,13 @@
 
 #include "bridge/fallback.h"
 #include "bridge/host_call.h"
+#include "bridge/operands.h"
 #include "bridge/replay.h"
-#include "bridge/sparse.h"
 #include "bridge/values.h"
 #include "runtime/generator.h"
 #include "runtime/host_wait.h"
-#include "runtime/kernel.h"
+#include "runtime/order.h"
+#include "runtime/stream.h"
 
 namespace mydev {
 namespace {
@@ -19,16 +20,6 @@ namespace {
 // With the CPU's backend bit, these make SparseCPU, SparseCsrCPU and NestedTensorCPU.
 constexpr c10::DispatchKeySet kLayouts({c10::DispatchKey::Sparse, c10::DispatchKey::SparseCsr,
                                         c10::DispatchKey::NestedTensor});
-
-void add_ranges(const c10::IValue& value, std::vector<Range>& ranges) {
-  for_each_tensor(value, [&](const at::Tensor& tensor) {
-    if (is_sparse(tensor)) {
-      for (const at::Tensor& member : members_of(tensor)) ranges.push_back(range_of(member));
-    } else if (tensor.has_storage()) {
-      ranges.push_back(range_of(tensor));
-    }
-  });
-}
 
 std::span<c10::IValue> top(torch::jit::Stack& stack, size_t count) {
   return std::span(stack).last(count);
@@ -81,16 +72,12 @@ void run_bridged(const c10::OperatorHandle& op, const Signature& signature,
   const c10::Stream stream = current_stream(signature.device_of(values));
   if (settings().fallback != Fallback::kAllow) [[unlikely]]
     note_fallback(signature.name, values);
-  if (signature.makes_host_wait(values)) note_host_wait(stream, signature.name);
+  const bool host_waits = signature.makes_host_wait(values);
+  if (host_waits) note_host_wait(stream, signature.name);
   launch(
       [&] {
         Launch described{Launch::Kind::kBridged, signature.name, stream};
-        for (size_t i = 0; i < values.size(); ++i) {
-          add_ranges(values[i], signature.arguments[i].writes ? described.writes : described.reads);
-          for_each_tensor(values[i], [&](const at::Tensor& tensor) {
-            if (!tensor.is_cpu()) described.dtypes.push_back(tensor.scalar_type());
-          });
-        }
+        describe_arguments(op, signature, values, described);
         return described;
       },
       [&](Launch* described) {
@@ -102,11 +89,12 @@ void run_bridged(const c10::OperatorHandle& op, const Signature& signature,
         call_cpu_kernel(op, signature, stream, stack);
         if (described == nullptr) return;
         const c10::ArrayRef<c10::IValue> results = torch::jit::last(stack, signature.result_count);
-        for (const c10::IValue& result : results) add_ranges(result, described->writes);
+        describe_results(signature, results, *described);
         if (wants_replay(described)) {
           described->replay = make_replay(op, signature, stream, std::move(arguments), results);
         }
       });
+  if (host_waits) host_has_waited(stream);
 }
 
 }  // namespace mydev

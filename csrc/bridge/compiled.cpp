@@ -35,7 +35,10 @@ void launch_compiled(std::string_view name, std::span<const CompiledOperand> ope
       [&] {
         Launch described{Launch::Kind::kCompiled, std::string(name), stream};
         for (const auto& [tensor, writes] : operands) {
-          (writes ? described.writes : described.reads).push_back(range_of(tensor));
+          // Inductor may pass a whole buffer, and read a part.
+          (writes ? described.writes : described.reads)
+              .push_back(
+                  region_of(tensor, writes ? Region::Needs::kNothing : Region::Needs::kSome));
           described.dtypes.push_back(tensor.scalar_type());
         }
         return described;

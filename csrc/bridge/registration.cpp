@@ -142,10 +142,12 @@ class Fallback final : public c10::OperatorKernel {
   explicit Fallback(DispatchKey on_cpu) : on_cpu_(on_cpu) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
-    TORCH_CHECK_NOT_IMPLEMENTED(op.hasKernelForDispatchKey(on_cpu_), op.operator_name(),
-                                " is not implemented for mydev: it has neither a kernel for the "
-                                "device nor one for ",
-                                on_cpu_ == DispatchKey::CPU ? "the " : "", on_cpu_);
+    TORCH_CHECK_NOT_IMPLEMENTED(
+        op.hasKernelForDispatchKey(on_cpu_), op.operator_name(),
+        " is not implemented for mydev: it has neither a kernel for the "
+        "device nor one for ",
+        on_cpu_ == DispatchKey::CPU ? "the " : "", on_cpu_,
+        op.hasKernelForDispatchKey(DispatchKey::CUDA) ? ". Its CUDA kernel can't run here." : "");
     run_bridged(op, Signature(op), *stack);
   }
 

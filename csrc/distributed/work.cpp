@@ -149,14 +149,13 @@ class InFlight {
  private:
   struct Entry {
     const void* group;
-    std::vector<Range> reads, writes;
+    std::vector<Region> reads, writes;
     FuturePtr ended;
   };
 
-  static bool overlap(const std::vector<Range>& some, const std::vector<Range>& others) {
+  static bool overlap(const std::vector<Region>& some, const std::vector<Region>& others) {
     return std::ranges::any_of(some, [&](const Range& a) {
-      return std::ranges::any_of(
-          others, [&](const Range& b) { return a.begin() < b.end() && b.begin() < a.end(); });
+      return std::ranges::any_of(others, [&](const Range& b) { return a.meets(b); });
     });
   }
 
@@ -182,15 +181,15 @@ c10::DeviceIndex device_of(const Exchange& exchange) {
 }
 
 // Also keeps the cache from reusing the memory until the stream is past it.
-std::vector<Range> ranges_used_on(c10::Stream stream, const std::vector<at::Tensor>& tensors) {
-  std::vector<Range> ranges;
+std::vector<Region> regions_used_on(c10::Stream stream, const std::vector<at::Tensor>& tensors) {
+  std::vector<Region> regions;
   for (const at::Tensor& tensor : tensors) {
     for (const at::Tensor& part : is_sparse(tensor) ? members_of(tensor) : Members{tensor}) {
-      ranges.push_back(range_of(part));
+      regions.push_back(region_of(part));
       device_allocator()->recordStream(part.storage().data_ptr(), stream);
     }
   }
-  return ranges;
+  return regions;
 }
 
 }  // namespace
@@ -203,8 +202,8 @@ WorkPtr launch_exchange(const Exchange& exchange,
                                ? stream_from_pool(current.device_index(), true)
                                : in_flight.stream_of(exchange.group, current.device_index());
   const Launch described{Launch::Kind::kCollective, exchange.name, side,
-                         ranges_used_on(side, exchange.reads),
-                         ranges_used_on(side, exchange.writes)};
+                         regions_used_on(side, exchange.reads),
+                         regions_used_on(side, exchange.writes)};
   in_flight.wait_for_users_of(described);
   drain(current);  // So that its failures are thrown here.
   Event(current).block(side);

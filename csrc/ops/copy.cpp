@@ -22,6 +22,7 @@
 #include "runtime/host_wait.h"
 #include "runtime/kernel.h"
 #include "runtime/pinned_allocator.h"
+#include "runtime/tally.h"
 #include "runtime/transfer.h"
 
 namespace mydev {
@@ -68,6 +69,7 @@ void transfer_with_host(const at::Tensor& to, const at::Tensor& from, bool non_b
   const auto queue_copy = [&] {
     (to.is_cpu() ? copy_to_host : copy_to_device)(stream, target, source, to.nbytes());
   };
+  (to.is_cpu() ? tally::bytes_to_host : tally::bytes_to_device) += to.nbytes();
   // Only pinned memory can be kept alive for the copy, which record_event sees to.
   void* host = to.is_cpu() ? target : const_cast<void*>(source);
   if (non_blocking && pinned_allocator()->record_event(host, nullptr, stream)) {
@@ -79,6 +81,7 @@ void transfer_with_host(const at::Tensor& to, const at::Tensor& from, bool non_b
   note_host_wait(stream,
                  to.is_cpu() ? "a blocking copy to the CPU" : "a blocking copy from the CPU");
   copy_and_wait(stream, queue_copy);
+  host_has_waited(stream);
 }
 
 void copy_across(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
@@ -174,6 +177,8 @@ at::Scalar local_scalar_dense(const at::Tensor& self) {
   copy_and_wait(stream, [&] {
     copy_to_host(stream, host.mutable_data_ptr(), range_of(self).address, self.itemsize());
   });
+  host_has_waited(stream);
+  tally::bytes_to_host += self.itemsize();
   return at::_local_scalar_dense(host);
 }
 

@@ -8,5 +8,6 @@ namespace mydev {
 void bind_compile(pybind11::module_& m);
 void bind_memory(pybind11::module_& m);
 void bind_porting(pybind11::module_& m);
+void bind_sanitizer(pybind11::module_& m);
 
 }  // namespace mydev

@@ -84,6 +84,7 @@ PYBIND11_MODULE(_C, m) {
   mydev::bind_memory(m);
   mydev::bind_porting(m);
   mydev::bind_compile(m);
+  mydev::bind_sanitizer(m);
   mydev::bind_op_stack(m);
   mydev::bind_launch_log(m);
   // c10's errors become the same Python exceptions as in torch's own functions.

@@ -1,4 +1,4 @@
-// Python stacks, for the memory history.
+// Python stacks, for the memory history and the sanitizer.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -12,5 +12,9 @@ Stack python_stack();
 
 // A list of {"filename", "line", "name"}, innermost first. Needs the GIL.
 pybind11::list frames_of(const Stack& stack);
+
+// Supplies user_site(). rank(filename) is 0 for the user's files, and more for those of libraries.
+// The site is the innermost frame of the lowest rank.
+void rank_files_with(pybind11::function rank);
 
 }  // namespace mydev

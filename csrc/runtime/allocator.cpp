@@ -13,6 +13,7 @@ void free_block(void* context) {
   // A sole owner, as nearly all are, has no one to race with.
   if (block->owners.load(std::memory_order_acquire) != 1 && --block->owners != 0) return;
   block->owners.store(1, std::memory_order_relaxed);
+  observe_order([&](OrderObserver& observer) { observer.freeing(*block); });
   BlockCache::of(block->segment->device).free(block);
 }
 
@@ -73,6 +74,7 @@ c10::DataPtr allocate(c10::Stream stream, size_t size) {
   const std::shared_ptr<Capture> capture = Capture::of(stream);
   const PoolId pool = capture ? capture->pool() : thread_pool(stream.device_index());
   Block* block = BlockCache::of(stream.device_index()).allocate(pool, stream, size);
+  observe_order([&](OrderObserver& observer) { observer.allocated(*block); });
   return {block->address(), block, free_block, stream.device()};
 }
 

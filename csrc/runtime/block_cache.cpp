@@ -81,6 +81,8 @@ Block* BlockCache::allocate(PoolId pool, c10::Stream stream, size_t requested) {
   block->allocated_at = std::move(stack);
   ledger_.allocated(*block);
   most_ever_active_ = std::max(most_ever_active_, ledger_.active_bytes());
+  high_water_.since_restart =
+      std::max<size_t>(high_water_.since_restart, ledger_.allocated_bytes());
   return block;
 }
 
@@ -150,6 +152,27 @@ void BlockCache::unhold() {
 
 Block* BlockCache::block_at(const void* address) {
   const std::lock_guard lock(mutex_);
+  return find_block(address);
+}
+
+std::optional<std::pair<Range, c10::Stream>> BlockCache::allocation_at(const void* address) {
+  const std::lock_guard lock(mutex_);
+  const Block* block = find_block(address);
+  if (block == nullptr || block->state != Block::State::kAllocated ||
+      address >= block->address() + block->requested) {
+    return std::nullopt;
+  }
+  return std::pair(Range{block->address(), block->requested}, block->home->stream);
+}
+
+BlockCache::HighWater BlockCache::high_water(bool restart) {
+  const std::lock_guard lock(mutex_);
+  high_water_.ever = std::max(high_water_.ever, high_water_.since_restart);
+  if (restart) high_water_.since_restart = ledger_.allocated_bytes();
+  return high_water_;
+}
+
+Block* BlockCache::find_block(const void* address) {
   const auto below = segments_.lower_bound(static_cast<const char*>(address));
   for (Block* block = below == segments_.end() ? nullptr : below->second.first; block != nullptr;
        block = block->next) {

@@ -32,6 +32,15 @@ class BlockCache {
   // The block that holds an address, or null. It may be used only while something owns it.
   Block* block_at(const void* address);
 
+  // The bytes that were asked for, and the stream, if the address is among those of a live block.
+  std::optional<std::pair<Range, c10::Stream>> allocation_at(const void* address);
+
+  // Peaks of allocated bytes that the program's own reset_peak_memory_stats() leaves alone.
+  struct HighWater {
+    size_t ever = 0, since_restart = 0;
+  };
+  HighWater high_water(bool restart);
+
   // Calls use(ledger) under the lock. It must not allocate on the device, nor take the GIL.
   template <class Use>
   auto with_ledger(const Use& use) {
@@ -54,6 +63,7 @@ class BlockCache {
   explicit BlockCache(c10::DeviceIndex device);
 
   size_t limit() const { return static_cast<size_t>(fraction_ * capacity_); }
+  Block* find_block(const void* address);
   FreeList& free_list(PoolId pool, c10::Stream stream, bool is_small);
   Block* take_best_fit(FreeList& list, size_t size);
   Block* grow(FreeList& list, size_t size, const Stack& stack);
@@ -78,6 +88,7 @@ class BlockCache {
   uint64_t held_up_to_ = 0;
   std::vector<Block*> held_;
   size_t most_ever_active_ = 0;
+  HighWater high_water_;
   Ledger ledger_;
 };
 

@@ -31,6 +31,8 @@ std::shared_ptr<Capture> Capture::begin(c10::Stream stream, std::shared_ptr<Pool
   }
   // Undoing writes to older memory, which must not have passed to someone else by then.
   capture->newest_older_block_ = BlockCache::of(stream.device_index()).hold();
+  // On CUDA nothing runs in a capture, so its work races with nothing outside it.
+  host_has_waited_for_device(stream.device_index());
   add_observer(capture);
   return capture;
 }
@@ -54,6 +56,8 @@ Recording Capture::end() {
   remove_observer(this);
 
   for (const c10::Stream stream : streams) Event(stream).wait();
+  host_has_waited_for_device(origin_.device_index());
+  const NestedLaunches not_the_programs;
   for (const auto& undo : std::views::reverse(undo_)) undo();
   Event(origin_).wait();
   undo_.clear();

@@ -1,6 +1,7 @@
 #include "runtime/event.h"
 
 #include "runtime/capture.h"
+#include "runtime/tally.h"
 
 namespace mydev {
 
@@ -20,6 +21,7 @@ void Event::record(c10::Stream stream) {
               " does not match recording stream's device ", stream.device());
   check(driver().event_record(handle_.get(), handle_of(stream)));
   stream_ = stream;
+  observe_order([&](OrderObserver& observer) { mark_ = observer.mark(stream); });
   const std::shared_ptr<Capture> ongoing = Capture::of(stream);
   capture_ = ongoing;
   if (ongoing) progress_ = ongoing->progress_of(stream);
@@ -33,6 +35,7 @@ std::shared_ptr<Capture> Event::capture() const {
 void Event::block(c10::Stream stream) const {
   if (const auto ongoing = capture()) ongoing->join(stream, progress_);
   check(driver().stream_wait_event(handle_of(stream), handle_.get()));
+  observe_order([&](OrderObserver& observer) { observer.stream_waited(stream, mark_); });
 }
 
 double Event::milliseconds_until(const Event& end) const {
@@ -58,14 +61,22 @@ void Event::wait_interruptibly() const {
   while (!check(driver().event_synchronize(handle_.get(), kPollMilliseconds))) poll_interrupt();
 }
 
+void Event::note_host_has_waited() const {
+  observe_order([&](OrderObserver& observer) { observer.host_waited(mark_); });
+}
+
 bool Event::query() const {
   if (const auto ongoing = capture()) ongoing->forbid("Event.query()");
-  return is_done();
+  if (!is_done()) return false;
+  note_host_has_waited();
+  return true;
 }
 
 void Event::synchronize() const {
   if (const auto ongoing = capture()) ongoing->forbid("Event.synchronize()");
+  tally::count_wait("Event.synchronize()");
   wait_interruptibly();
+  note_host_has_waited();
   report_failures(stream_.device_index());
 }
 

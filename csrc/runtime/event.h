@@ -3,6 +3,7 @@
 #include <memory>
 #include <unordered_map>
 
+#include "runtime/order.h"
 #include "runtime/stream.h"
 
 namespace mydev {
@@ -39,10 +40,12 @@ class Event {
     void operator()(MydevEvent event) const;
   };
 
+  void note_host_has_waited() const;
   // The capture that the event was recorded in, while that goes on.
   std::shared_ptr<Capture> capture() const;
 
   c10::Stream stream_;
+  Mark mark_;
   std::weak_ptr<Capture> capture_;
   std::unordered_map<c10::Stream, size_t> progress_;  // See Capture::Progress.
   std::unique_ptr<MydevEventImpl, Destroy> handle_;

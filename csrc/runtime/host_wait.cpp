@@ -1,6 +1,7 @@
 #include "runtime/host_wait.h"
 
 #include "runtime/capture.h"
+#include "runtime/tally.h"
 
 namespace mydev {
 
@@ -10,6 +11,7 @@ void forbid_in_capture(c10::Stream stream, std::string_view what) {
 
 void note_host_wait(c10::Stream stream, std::string_view what) {
   forbid_in_capture(stream, what);
+  tally::count_wait(what);
   const SyncDebugMode mode = sync_debug_mode;
   TORCH_CHECK(mode != SyncDebugMode::kError, "called a synchronizing mydev operation: ", what);
   if (mode == SyncDebugMode::kWarn) TORCH_WARN("called a synchronizing mydev operation: ", what);

@@ -11,7 +11,8 @@ enum class SyncDebugMode { kDefault, kWarn, kError };
 inline std::atomic<SyncDebugMode> sync_debug_mode = SyncDebugMode::kDefault;
 
 // Called wherever CUDA would make the host wait for the stream; see Note [Two kinds of wait]. It
-// throws during a capture, and warns or throws as the sync debug mode says.
+// throws during a capture, and warns or throws as the sync debug mode says. host_has_waited()
+// follows it once the work is queued.
 void note_host_wait(c10::Stream stream, std::string_view what);
 
 // Throws if the stream is capturing.

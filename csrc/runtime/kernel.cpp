@@ -31,9 +31,8 @@ MydevDtype dtype_of(const at::Tensor& tensor) {
 
 // An operand that does not depend on its tensor, so that a replay can keep it.
 struct Operand {
-  Range range;
+  Region region;
   MydevDtype dtype = MYDEV_ABSENT;
-  at::DimVector sizes, strides;
   bool is_output = false;
 };
 using Operands = c10::SmallVector<Operand, 8>;
@@ -42,25 +41,25 @@ void add_operands(at::TensorList tensors, bool are_outputs, Operands& operands) 
   for (const at::Tensor& tensor : tensors) {
     Operand& operand = operands.emplace_back();
     if (!tensor.defined()) continue;
-    operand = {range_of(tensor), dtype_of(tensor), at::DimVector(tensor.sizes()),
-               at::DimVector(tensor.strides()), are_outputs};
+    const auto needs = are_outputs ? Region::Needs::kNothing : Region::Needs::kAll;
+    operand = {region_of(tensor, needs), dtype_of(tensor), are_outputs};
   }
 }
 
 void launch_kernel(const char* name, MydevKernel kernel, c10::Stream stream,
                    const Operands& operands, c10::ArrayRef<MydevScalar> scalars) {
   c10::SmallVector<MydevOperand, 8> for_driver;
-  for (const auto& [range, dtype, sizes, strides, is_output] : operands) {
+  for (const auto& [region, dtype, is_output] : operands) {
     const MydevPtr data =
-        dtype == MYDEV_ABSENT ? MydevPtr{} : locate(range.address, range.size).for_driver();
-    for_driver.push_back(
-        {data, dtype, static_cast<int32_t>(sizes.size()), sizes.data(), strides.data()});
+        dtype == MYDEV_ABSENT ? MydevPtr{} : locate(region.address, region.size).for_driver();
+    for_driver.push_back({data, dtype, static_cast<int32_t>(region.sizes.size()),
+                          region.sizes.data(), region.strides.data()});
   }
   launch(
       [&] {
         Launch described{Launch::Kind::kKernel, name, stream};
         for (const Operand& operand : operands) {
-          (operand.is_output ? described.writes : described.reads).push_back(operand.range);
+          (operand.is_output ? described.writes : described.reads).push_back(operand.region);
         }
         return described;
       },
@@ -91,6 +90,16 @@ Range range_of(const at::Tensor& tensor) {
               offset + size, " bytes, but its storage has ", storage.nbytes(),
               "; was the storage freed or resized?");
   return {data + offset, size, tensor.is_cpu()};
+}
+
+Region region_of(const at::Tensor& tensor, Region::Needs needs) {
+  Region region{range_of(tensor), tensor.scalar_type()};
+  region.needs = needs;
+  if (!tensor.is_nested()) {
+    region.sizes.assign(tensor.sizes().begin(), tensor.sizes().end());
+    region.strides.assign(tensor.strides().begin(), tensor.strides().end());
+  }
+  return region;
 }
 
 Kernel::Kernel(const char* name, const at::Tensor& first_operand)

@@ -10,6 +10,7 @@ namespace mydev {
 
 // The bytes from a tensor's first element to its last. Throws if its storage does not hold them.
 Range range_of(const at::Tensor& tensor);
+Region region_of(const at::Tensor& tensor, Region::Needs needs = Region::Needs::kNothing);
 
 // One of mydev_kernels.h, for the device and dtype of a tensor.
 class Kernel {

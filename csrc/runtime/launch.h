@@ -3,6 +3,7 @@
 
 #include <c10/core/ScalarType.h>
 #include <c10/core/Stream.h>
+#include <c10/util/DimVector.h>
 #include <c10/util/FunctionRef.h>
 
 #include <atomic>
@@ -21,6 +22,19 @@ struct Range {
 
   uintptr_t begin() const { return reinterpret_cast<uintptr_t>(address); }
   uintptr_t end() const { return begin() + size; }
+  bool meets(const Range& other) const {
+    return std::max(begin(), other.begin()) < std::min(end(), other.end());
+  }
+};
+
+// An operand of a launch: a tensor's elements, or with no sizes all of the range.
+struct Region : Range {
+  // How many of the values that it holds before the launch go into the results.
+  enum class Needs { kNothing, kSome, kAll };
+
+  c10::ScalarType dtype = c10::ScalarType::Byte;
+  c10::DimVector sizes{}, strides{};
+  Needs needs = Needs::kNothing;
 };
 
 struct Launch {
@@ -29,10 +43,11 @@ struct Launch {
   Kind kind;
   std::string name;
   c10::Stream stream;
-  std::vector<Range> reads{};  // Some ranges may be empty.
+  std::vector<Region> reads{};  // Some may be empty.
   // A bridged op's results exist only once it has run, so only after() sees them here.
-  std::vector<Range> writes{};
+  std::vector<Region> writes{};
   std::vector<c10::ScalarType> dtypes{};  // Of the operands, where the launch knows them.
+  bool has_non_finite_number = false;     // Among the arguments that are no tensors.
   // Made on behalf of another launch or of an observer, as the copies around an unmapped op are.
   bool is_nested = false;
 

@@ -100,8 +100,13 @@ class PinnedAllocator final : public at::HostAllocator {
   static void free(void* address) {
     if (in_bad_fork()) return;
     PinnedAllocator& self = instance();
-    const std::lock_guard lock(self.mutex_);
+    std::unique_lock lock(self.mutex_);
     PinnedBlock* block = self.find(address);
+    observe_order([&](OrderObserver& observer) {
+      lock.unlock();  // The observer asks is_pinned() under a lock of its own.
+      observer.freeing_pinned({block->data, block->size, /*on_host=*/true});
+      lock.lock();
+    });
     block->events = std::vector<Event>(block->streams.begin(), block->streams.end());
     block->streams.clear();
     self.cached_.emplace(block->size, block);

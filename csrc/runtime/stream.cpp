@@ -3,6 +3,8 @@
 #include <atomic>
 
 #include "runtime/host_wait.h"
+#include "runtime/order.h"
+#include "runtime/tally.h"
 
 namespace mydev {
 namespace {
@@ -66,7 +68,9 @@ MydevStream handle_of(c10::Stream stream) {
 }
 
 bool query(c10::Stream stream) {
-  return check(driver().stream_query(handle_of(stream)));
+  if (!check(driver().stream_query(handle_of(stream)))) return false;
+  host_has_waited(stream);
+  return true;
 }
 
 void drain(c10::Stream stream) {
@@ -76,6 +80,7 @@ void drain(c10::Stream stream) {
 
 void synchronize(c10::Stream stream) {
   note_host_wait(stream, "Stream.synchronize()");
+  host_has_waited(stream);
   drain(stream);
   report_failures(stream.device_index());
 }
@@ -87,12 +92,20 @@ void report_failures(c10::DeviceIndex device) {
   }
 }
 
+void host_has_waited_for_device(c10::DeviceIndex device) {
+  for (c10::StreamId id = 0; id < kStreamsPerDevice; ++id) {
+    if (handles[device][id] != nullptr) host_has_waited(make_stream(device, id));
+  }
+}
+
 void synchronize_device(c10::DeviceIndex device) {
   driver();  // Throws in a forked child.
   device = resolve(device);
   for (c10::StreamId id = 0; id < kStreamsPerDevice; ++id) {
     forbid_in_capture(make_stream(device, id), "synchronize()");
   }
+  tally::count_wait("synchronize()");
+  host_has_waited_for_device(device);
   // A failure on one stream must not keep the others from being waited for.
   std::exception_ptr failure;
   for (c10::StreamId id = 0; id < kStreamsPerDevice; ++id) {

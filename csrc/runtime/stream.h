@@ -27,6 +27,9 @@ void drain(c10::Stream stream);
 void synchronize(c10::Stream stream);
 void synchronize_device(c10::DeviceIndex device);
 
+// As host_has_waited(), for each of its streams.
+void host_has_waited_for_device(c10::DeviceIndex device);
+
 // Throws the failure of any stream of the device, as every wait on CUDA does. It waits for nothing.
 void report_failures(c10::DeviceIndex device);
 

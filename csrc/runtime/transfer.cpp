@@ -19,7 +19,7 @@ MydevPtr place(const void* address, size_t size) {
 template <class Call>
 void launch_bytes(Launch::Kind kind, const char* name, c10::Stream stream, Range to, Range from,
                   const Call& call) {
-  launch([&] { return Launch{kind, name, stream, {from}, {to}}; },
+  launch([&] { return Launch{kind, name, stream, {Region{from}}, {Region{to}}}; },
          [&](Launch* described) {
            check(call(handle_of(stream)));
            if (!wants_replay(described)) return;

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.utils.checkpoint import checkpoint
 
 from support import assert_matches, assert_same_as_cpu, launches, run_python
@@ -69,6 +70,33 @@ def test_argmax_counts_in_logical_order():
 def test_embedding_bag_has_the_sizes_that_were_predicted():
     compiled = on_device_only(lambda weight, bags: F.embedding_bag(bags, weight, mode="sum"))
     assert_same_as_cpu(compiled, torch.randn(4, 5, requires_grad=True), torch.randint(4, (2, 3)))
+
+
+def test_a_device_with_no_index_is_the_current_one_also_from_the_cache():
+    for index in (0, 1):
+        torch.compiler.reset()
+        FakeTensorMode.cache_clear()  # As in a new process.
+        with torch.mydev.device(index):
+            result = torch.compile(lambda x: x.to("mydev") + torch.arange(3, device="mydev"))(
+                torch.ones(3)
+            )
+        assert (result.device.index, result.tolist()) == (index, [1, 2, 3])
+
+
+def test_it_may_synchronize_but_not_switch_streams():
+    def waits(x):
+        y = x + 1
+        torch.accelerator.synchronize()
+        return y
+
+    def switches(x):
+        with stream:
+            return x + 1
+
+    x, stream = torch.ones(3, device="mydev"), torch.Stream()
+    assert torch.compile(waits, fullgraph=True)(x).tolist() == [2, 2, 2]
+    with pytest.raises(Exception, match="can't switch streams"):
+        torch.compile(switches, fullgraph=True)(x)
 
 
 def test_mixed_devices_still_raise():

@@ -95,10 +95,11 @@ def check_ddp_with_a_python_hook_and_the_autograd_thread(rank, size, folder):
 
 
 def check_compiled_ddp(rank, size, folder):
-    moved = mlp().to("mydev")
-    compiled = torch.compile(DistributedDataParallel(moved, bucket_cap_mb=1e-4))
+    model = WithTool(lambda self, x: self.layer(x.sin()), lambda function, x: function(x))
+    moved = copy.deepcopy(model).to("mydev")
+    compiled = torch.compile(DistributedDataParallel(moved))
     with launches() as names:
-        assert_trains_as_one(mlp(), compiled, batches(), rank, size, moved)
+        assert_trains_as_one(model, compiled, batches(), rank, size, moved)
     assert any(name.startswith("cpp_fused_") for name in names)
 
 
@@ -226,10 +227,11 @@ def check_the_toolkit_under_ddp(rank, size, folder):
             assert_matches(grads, list(expected), msg=lambda text: f"{name}, {way}: {text}")  # noqa: B023
 
 
+# The sanitizer would raise in any check that it took for a bug.
 @pytest.fixture(scope="module", params=[2, 4], ids="{} ranks".format)
 def job(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
-    return folder, run_job(__file__, request.param, folder)
+    return folder, run_job(__file__, request.param, folder, MYDEV_SANITIZE=request.param == 2)
 
 
 @pytest.mark.parametrize("check", checks_in(globals()))

@@ -47,9 +47,12 @@ def run_job(script, ranks, folder, **environment):
 
 def serve(namespace):
     """A script's main. Each check gets the rank, the number of ranks and the job's folder."""
-    dist.init_process_group(timeout=timedelta(seconds=60))
+    # A mesh splits a group that is bound to a device, and otherwise makes new ones.
+    device = int(os.environ["LOCAL_RANK"])
+    is_bound = os.environ["WORLD_SIZE"] == "4"
+    dist.init_process_group(timeout=timedelta(seconds=60), device_id=device if is_bound else None)
     rank, folder, report = dist.get_rank(), Path(sys.argv[1]), {}
-    torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+    torch.accelerator.set_device_index(device)
     for name, check in checks_in(namespace).items():
         torch.manual_seed(0)
         try:

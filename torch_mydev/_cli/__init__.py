@@ -4,7 +4,7 @@ import argparse
 import sys
 
 import torch_mydev
-from torch_mydev._cli import census, check_driver, conformance, demo, info, new, replay
+from torch_mydev._cli import census, check_driver, conformance, demo, info, new, replay, run
 
 
 def main() -> int:
@@ -14,7 +14,7 @@ def main() -> int:
     parser.add_argument("--version", action="version", version=torch_mydev.__version__)
     parser.set_defaults(needs_device=True)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for command in (info, demo, conformance, new, check_driver, census, replay):
+    for command in (info, demo, run, conformance, new, check_driver, census, replay):
         command.add_to(commands)
 
     arguments = parser.parse_args()

@@ -1,1 +1,1 @@
-"""torch.compile on the device. Inductor imports this by asking torch.mydev for its classes."""
+"""torch.compile on the device. Inductor imports this by asking torch.mydev for `Scheduling`."""

@@ -5,33 +5,61 @@ device and calls each kernel through the bridge.
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch._dynamo.device_interface import CpuInterface, register_interface_for_device
 from torch._functorch._aot_autograd.utils import register_graphsafe_rng_device_type
 from torch._inductor.codegen import cpp, wrapper
-from torch._inductor.codegen.common import register_device_op_overrides
+from torch._inductor.codegen.common import register_backend_for_device, register_device_op_overrides
 from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
+from torch._inductor.custom_graph_pass import CustomGraphModulePass, get_hash_for_files
+from torch._inductor.virtualized import V
 
 from torch_mydev._activation import NAME
 from torch_mydev._compile import as_cpu, launching
-
-Scheduling = cpp.CppScheduling
 
 
 class _Interface(CpuInterface):
     """Inductor plans loops by the processor's properties, and the kernels run on the CPU."""
 
+    class Worker(CpuInterface.Worker):
+        current_device = staticmethod(torch.accelerator.current_device_index)
+
     synchronize = staticmethod(torch.accelerator.synchronize)  # type: ignore[assignment]
     current_device = staticmethod(torch.accelerator.current_device_index)
 
 
-as_cpu.register(NAME)
-register_interface_for_device(NAME, _Interface)
-register_device_op_overrides(NAME, CpuDeviceOpOverrides())
-# So that a compiled checkpoint can replay its random ops.
-register_graphsafe_rng_device_type(NAME)
+class _Scheduling(cpp.CppScheduling):
+    def __init__(self, scheduler: Any) -> None:
+        super().__init__(scheduler)
+        self._waits = scheduler is not None and any(
+            getattr(node.target, "namespace", "") == "streams"
+            for module in V.graph.module.modules()
+            if isinstance(module, torch.fx.GraphModule)
+            for node in module.graph.nodes
+        )
+
+    def ready_to_flush(self) -> bool:
+        """Loops that wait to join a later kernel would come after an event or a synchronize()."""
+        return self._waits or super().ready_to_flush()
+
+
+class _Check(CustomGraphModulePass):
+    def __call__(self, module: torch.fx.GraphModule) -> None:
+        if any(node.meta.get("custom", {}).get("stream") for node in module.graph.nodes):
+            raise NotImplementedError(
+                "mydev: a compiled function can't switch streams; enter the stream outside it"
+            )
+
+    def uuid(self) -> object:
+        """Joins the key of Inductor's cache on disk, which torchrun's ranks share.
+
+        Generated code has the index of the current device wherever the program gave none.
+        """
+        sources = tuple(map(str, sorted(Path(__file__).parent.glob("*.py"))))
+        return torch.accelerator.current_device_index(), get_hash_for_files(sources)
 
 
 class _ThroughTheBridge(wrapper.PythonWrapperCodegen):
@@ -79,10 +107,10 @@ class _Subgraph(_ThroughTheBridge, wrapper.SubgraphPythonWrapperCodegen):
     """A branch of torch.cond, for one."""
 
 
-class PythonWrapperCodegen(_ThroughTheBridge):
+class _Wrapper(_ThroughTheBridge):
     @staticmethod
     def create(is_subgraph: bool, *arguments: Any) -> Any:
-        return _Subgraph(*arguments) if is_subgraph else PythonWrapperCodegen()
+        return _Subgraph(*arguments) if is_subgraph else _Wrapper()
 
     def write_header(self) -> None:
         super().write_header()
@@ -90,7 +118,7 @@ class PythonWrapperCodegen(_ThroughTheBridge):
         self.header.writeline("launching.note_staging()")
 
 
-class CppWrapperCodegen(wrapper.PythonWrapperCodegen):
+class _Refused(wrapper.PythonWrapperCodegen):
     @staticmethod
     def create(*arguments: Any) -> NoReturn:
         raise NotImplementedError(
@@ -99,4 +127,9 @@ class CppWrapperCodegen(wrapper.PythonWrapperCodegen):
         )
 
 
-WrapperFxCodegen = CppWrapperCodegen
+as_cpu.register(NAME)
+register_interface_for_device(NAME, _Interface)
+register_device_op_overrides(NAME, CpuDeviceOpOverrides())
+register_backend_for_device(NAME, _Scheduling, _Wrapper, _Refused, _Refused, _Check())
+# So that a compiled checkpoint can replay its random ops.
+register_graphsafe_rng_device_type(NAME)

@@ -1,4 +1,4 @@
-"""What generated code calls. Inductor caches that code on disk, so these names must stay."""
+"""What generated code calls."""
 
 import functools
 import warnings

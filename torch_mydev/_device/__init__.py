@@ -94,12 +94,11 @@ _get_generator = random._generator
 
 
 def __getattr__(name: str) -> object:
-    """Inductor asks for these when it first compiles."""
-    if name not in ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "WrapperFxCodegen"):
-        raise AttributeError(f"module 'torch.{_NAME}' has no attribute {name!r}")
-    from torch_mydev._compile import inductor
-
-    return getattr(inductor, name)
+    # Inductor asks for this when it first compiles. The import registers the backend, with more
+    # than Inductor would take from here.
+    if name == "Scheduling":
+        import torch_mydev._compile.inductor
+    raise AttributeError(f"module 'torch.{_NAME}' has no attribute {name!r}")
 
 
 # So that `from torch.mydev.amp import ...` finds these modules, and does not load them again.

@@ -9,13 +9,16 @@ from torch_mydev._activation import NAME
 
 Device = torch.device | str | int | None
 
+# MYDEV_AS_CUDA adds "cuda".
+accepted_types = {NAME}
+
 
 def index_of(device: Device) -> int:
     """The index that a `device` argument means. None, and no index, mean the current device."""
     if isinstance(device, str):
         device = torch.device(device)
     if isinstance(device, torch.device):
-        if device.type != NAME:
+        if device.type not in accepted_types:
             raise ValueError(f"Expected a mydev device, but got: {device}")
         device = device.index
     if device is None:
@@ -90,7 +93,7 @@ class device_of(device):
     """A context in which the device of a tensor or storage is current, if it is a mydev one."""
 
     def __init__(self, obj: torch.Tensor | torch.UntypedStorage) -> None:
-        super().__init__(obj.device if obj.device.type == NAME else -1)
+        super().__init__(obj.device if obj.device.type in accepted_types else -1)
 
 
 @dataclass(frozen=True)

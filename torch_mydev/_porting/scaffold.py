@@ -64,7 +64,7 @@ def create(name: str, out: Path) -> None:
 def _sources() -> Iterator[tuple[str, Path]]:
     """Each file's path in the project, and where it is now: in a checkout, or in the package."""
     rest = _PACKAGE.parent if _build.IN_CHECKOUT else _PACKAGE / "_project"
-    # The manifest has a line for each file or folder that is neither the package nor its module.
+    # The manifest has a line for each file or folder that is neither the package nor its modules.
     listed = [
         line.split()[1]
         for line in (rest / "MANIFEST.in").read_text("utf-8").splitlines()
@@ -72,7 +72,8 @@ def _sources() -> Iterator[tuple[str, Path]]:
     ]
     roots = {path: rest / path for path in listed}
     roots |= {"csrc": _build.SOURCES, _PACKAGE.name: _PACKAGE}
-    roots["_torch_mydev_entry.py"] = _PACKAGE.parent / "_torch_mydev_entry.py"
+    for module in ("_torch_mydev_entry.py", "_torch_mydev_pytest.py"):
+        roots[module] = _PACKAGE.parent / module
     for path, root in roots.items():
         for file in sorted(root.rglob("*")) if root.is_dir() else [root]:
             parts = file.relative_to(root).parts

@@ -1,0 +1,33 @@
+"""Prints a training step's time with the sanitizer / without, and fails if it is over the target."""
+
+import statistics
+import sys
+
+from run import ROUND_SECONDS, ROUNDS, time_round
+from workloads import Step, cnn, language_model, mlp
+
+import torch_mydev
+
+TARGET = 1.5
+
+
+def ratio(step: Step) -> float:
+    time_round(step, "mydev", 3)
+    repeats = max(1, int(ROUND_SECONDS / time_round(step, "mydev", 3)))
+    off, on = [], []
+    for _ in range(ROUNDS):
+        off.append(time_round(step, "mydev", repeats))
+        with torch_mydev.sanitize():
+            on.append(time_round(step, "mydev", repeats))
+    return statistics.median(on) / statistics.median(off)
+
+
+def main() -> int:
+    ratios = {make.__name__: ratio(make("mydev")) for make in (mlp, cnn, language_model)}
+    for name, value in ratios.items():
+        print(f"{name:<16}{value:.2f}, target {TARGET}")
+    return int(max(ratios.values()) > TARGET)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

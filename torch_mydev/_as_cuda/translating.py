@@ -1,0 +1,75 @@
+"""Between the two views; see Note [Two views]."""
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_mydev._activation import NAME
+
+_OURS = ("torch", "functorch", __name__.partition(".")[0])
+
+
+def program_is_asking() -> bool:
+    """Whether the function that calls this was called by other code than torch's or ours."""
+    asker = sys._getframe(1).f_back
+    module = asker.f_globals.get("__name__") if asker else None
+    return not (isinstance(module, str) and module.partition(".")[0] in _OURS)
+
+
+def inward(value: Any) -> Any:
+    """A CUDA device, in any spelling, as mydev's. Other values stay as they are."""
+    if isinstance(value, str):
+        is_cuda = value == "cuda" or value.startswith("cuda:")
+        return NAME + value[len("cuda") :] if is_cuda else value
+    if isinstance(value, torch.device) and value.type == "cuda":
+        return torch.device(NAME, value.index)
+    return value
+
+
+def outward(device: torch.device) -> torch.device:
+    return torch.device("cuda", device.index) if device.type == NAME else device
+
+
+def translated(function: Callable[..., Any], translate: Callable[[Any], Any] = inward) -> Any:
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*map(translate, args), **{k: translate(v) for k, v in kwargs.items()})
+
+    return call
+
+
+class TranslatedBuiltin:
+    """The same for a function of torch's C++.
+
+    It equals the function, since tensor subclasses, modes and the compiler keep tables of those.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+        functools.update_wrapper(self, function)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if "device" in kwargs:
+            kwargs["device"] = inward(kwargs["device"])
+        return self._function(*map(inward, args), **kwargs)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        is_method = instance is not None and isinstance(self._function, types.MethodDescriptorType)
+        return types.MethodType(self, instance) if is_method else self
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self._function
+
+    def __hash__(self) -> int:
+        return hash(self._function)
+
+    def __repr__(self) -> str:
+        return repr(self._function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        owner = torch.Tensor if hasattr(self._function, "__objclass__") else None
+        return (getattr, (owner, self._function.__name__)) if owner else self._function.__reduce__()  # type: ignore[return-value]
