@@ -102,7 +102,8 @@ format: $(INSTALLED)-lint
 	$(BIN)/ruff format --quiet .
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-bench: build
+# It also redraws the chart in docs/.
+bench: build $(INSTALLED)-bench
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 bench-sanitizer: build

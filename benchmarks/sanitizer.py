@@ -3,8 +3,8 @@
 import statistics
 import sys
 
-from run import ROUND_SECONDS, ROUNDS, time_round
-from workloads import Step, cnn, language_model, mlp
+from timing import Step, repeats_for, time_round
+from workloads import cnn, language_model, mlp
 
 import torch_mydev
 
@@ -12,13 +12,12 @@ TARGET = 1.5
 
 
 def ratio(step: Step) -> float:
-    time_round(step, "mydev", 3)
-    repeats = max(1, int(ROUND_SECONDS / time_round(step, "mydev", 3)))
+    repeats = repeats_for(step, 0.1)
     off, on = [], []
-    for _ in range(ROUNDS):
-        off.append(time_round(step, "mydev", repeats))
+    for _ in range(15):
+        off.append(time_round(step, repeats))
         with torch_mydev.sanitize():
-            on.append(time_round(step, "mydev", repeats))
+            on.append(time_round(step, repeats))
     return statistics.median(on) / statistics.median(off)
 
 

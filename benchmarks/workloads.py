@@ -1,14 +1,19 @@
 """What `make bench` times. Each workload takes a device and returns one step to repeat."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import operator
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from timing import Step
 from torch import nn
 
-Step = Callable[[], object]
+GPT2 = "distilbert/distilgpt2"
+VOCABULARY = 32000
 
 
 @dataclass(frozen=True)
@@ -16,12 +21,13 @@ class Workload:
     name: str
     make: Callable[[str], Step]
     target: float | None = None  # The most that device time / CPU time may be.
+    has_own_kernels: bool = True  # Whether the driver's instruction set matters.
+    others: Mapping[str, Callable[[], Step]] = field(default_factory=dict)  # More baselines.
 
 
-def add(size: int) -> Callable[[str], Step]:
+def elementwise(op: Callable[..., object], size: int) -> Callable[[str], Step]:
     def make(device: str) -> Step:
-        a, b = torch.randn(size).to(device), torch.randn(size).to(device)
-        return lambda: a + b
+        return partial(op, torch.randn(size).to(device), torch.randn(size).to(device))
 
     return make
 
@@ -31,13 +37,22 @@ def matmul(device: str) -> Step:
     return lambda: a @ b
 
 
-def cross_entropy(rows: int, classes: int, dtype: torch.dtype) -> Callable[[str], Step]:
-    def make(device: str) -> Step:
+def cross_entropy(
+    name: str, target: float, rows: int, classes: int, dtype: torch.dtype = torch.float32
+) -> Workload:
+    def make(device: str, loss: Callable[..., torch.Tensor] = F.cross_entropy) -> Step:
         logits = torch.randn(rows, classes).to(device, dtype).requires_grad_()
-        target = torch.randint(classes, (rows,)).to(device)
-        return lambda: torch.autograd.grad(F.cross_entropy(logits, target), logits)
+        labels = torch.randint(classes, (rows,)).to(device)
+        return lambda: torch.autograd.grad(loss(logits, labels), logits)
 
-    return make
+    def traffic() -> Step:
+        """Reads the logits twice and writes once, in memory that is already there."""
+        logits = torch.randn(rows * classes * dtype.itemsize // 4).to("mydev")
+        grad = torch.zeros_like(logits)
+        return lambda: (logits.sum(), torch.neg(logits, out=grad))
+
+    others = {"compiled CPU": lambda: make("cpu", torch.compile(F.cross_entropy)), "floor": traffic}
+    return Workload(f"cross-entropy, {name}", make, target, others=others)
 
 
 def rms_norm(device: str) -> Step:
@@ -49,29 +64,32 @@ def rms_norm(device: str) -> Step:
     return lambda: torch.autograd.grad(F.rms_norm(x, (1024,), weight), (x, weight), grad)
 
 
-def training(
-    model: nn.Module, inputs: torch.Tensor, target: torch.Tensor, device: str, compiled: bool
-) -> Step:
-    model, inputs, target = model.to(device), inputs.to(device), target.to(device)
+def training(model: nn.Module, loss: Callable[[], torch.Tensor]) -> Step:
     # A fixed batch is soon learnt, and the gradients then shrink into slow denormal numbers.
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6)
 
-    def loss() -> torch.Tensor:
-        return F.cross_entropy(model(inputs), target)
-
-    forward = torch.compile(loss, fullgraph=True) if compiled else loss
-
     def step() -> None:
         optimizer.zero_grad()
-        forward().backward()
+        loss().backward()
         optimizer.step()
 
     return step
 
 
+def classifying(
+    model: nn.Module, inputs: torch.Tensor, target: torch.Tensor, device: str, compiled: bool
+) -> Step:
+    model, inputs, target = model.to(device), inputs.to(device), target.to(device)
+
+    def loss() -> torch.Tensor:
+        return F.cross_entropy(model(inputs), target)
+
+    return training(model, torch.compile(loss, fullgraph=True) if compiled else loss)
+
+
 def mlp(device: str, compiled: bool = False) -> Step:
     model = nn.Sequential(nn.Linear(784, 256), nn.ReLU(), nn.Linear(256, 10))
-    return training(model, torch.randn(64, 784), torch.randint(10, (64,)), device, compiled)
+    return classifying(model, torch.randn(64, 784), torch.randint(10, (64,)), device, compiled)
 
 
 def cnn(device: str, compiled: bool = False) -> Step:
@@ -80,33 +98,60 @@ def cnn(device: str, compiled: bool = False) -> Step:
         *(nn.Conv2d(32, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Flatten(), nn.Linear(64 * 8 * 8, 10)),
     )
-    return training(model, torch.randn(64, 3, 32, 32), torch.randint(10, (64,)), device, compiled)
+    return classifying(
+        model, torch.randn(64, 3, 32, 32), torch.randint(10, (64,)), device, compiled
+    )
+
+
+def transformer() -> nn.Module:
+    return nn.Sequential(
+        nn.Embedding(VOCABULARY, 256),
+        *(nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True) for _ in range(2)),
+        nn.Linear(256, VOCABULARY),
+        nn.Flatten(0, 1),
+    )
 
 
 def language_model(device: str, compiled: bool = False) -> Step:
-    vocabulary, width = 32000, 256
-    model = nn.Sequential(
-        nn.Embedding(vocabulary, width),
-        *(nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True) for _ in range(2)),
-        nn.Linear(width, vocabulary),
-        nn.Flatten(0, 1),
-    )
-    tokens = torch.randint(vocabulary, (8, 129))
-    return training(model, tokens[:, :-1], tokens[:, 1:].flatten(), device, compiled)
+    tokens = torch.randint(VOCABULARY, (8, 129))
+    return classifying(transformer(), tokens[:, :-1], tokens[:, 1:].flatten(), device, compiled)
+
+
+def pretrained(device: str) -> Any:
+    import transformers
+
+    os.environ["USE_HUB_KERNELS"] = "0"
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers.AutoModelForCausalLM.from_pretrained(GPT2).to(device)
+
+
+def fine_tuning(device: str) -> Step:
+    model, tokens = pretrained(device).train(), torch.randint(50257, (4, 128)).to(device)
+    return training(model, lambda: model(tokens, labels=tokens).loss)
+
+
+def generation(device: str) -> Step:
+    model, prompt = pretrained(device), torch.randint(50257, (1, 8)).to(device)
+    return partial(model.generate, prompt, do_sample=False, min_new_tokens=64, max_new_tokens=64)
 
 
 WORKLOADS = [
-    Workload("add, 8 elements", add(8), 1.6),
-    Workload("add, 16M elements", add(1 << 24)),
-    Workload("mm, 1024 x 1024", matmul),
-    Workload("cross-entropy, 2048 x 32000", cross_entropy(2048, 32000, torch.float32), 0.25),
-    Workload("cross-entropy, 1000 x 50257, bfloat16", cross_entropy(1000, 50257, torch.bfloat16)),
-    Workload("cross-entropy, 256 x 1000", cross_entropy(256, 1000, torch.float32)),
+    Workload("add, 8 elements", elementwise(operator.add, 8), 1.2, has_own_kernels=False),
+    Workload("atan2, 8 elements", elementwise(torch.atan2, 8), 1.5, has_own_kernels=False),
+    Workload("add, 16M elements", elementwise(operator.add, 1 << 24), 0.5, has_own_kernels=False),
+    Workload("mm, 1024 x 1024", matmul, 1.05, has_own_kernels=False),
+    cross_entropy("2048 x 32000", 0.167, 2048, 32000),
+    cross_entropy("1000 x 50257, bfloat16", 0.3, 1000, 50257, torch.bfloat16),
+    cross_entropy("256 x 1000", 0.6, 256, 1000),
     Workload("rms_norm, 4096 x 1024", rms_norm),
-    Workload("training step, MLP", mlp, 1.1),
-    Workload("training step, CNN", cnn, 1.1),
-    Workload("training step, language model", language_model, 1.1),
-    Workload("compiled step, MLP", partial(mlp, compiled=True), 1.05),
-    Workload("compiled step, CNN", partial(cnn, compiled=True), 1.05),
-    Workload("compiled step, language model", partial(language_model, compiled=True), 1.05),
+    Workload("training step, MLP", mlp, 1.0),
+    Workload("training step, CNN", cnn, 0.85),
+    Workload("training step, transformer", language_model, 0.65),
+    Workload("fine-tuning step, distilgpt2", fine_tuning, 0.65),
+    Workload("generation, distilgpt2", generation, 1.05, has_own_kernels=False),
+    # Here the CPU is compiled too.
+    Workload("compiled step, MLP", partial(mlp, compiled=True), 1.05, False),
+    Workload("compiled step, CNN", partial(cnn, compiled=True), 1.05, False),
+    Workload("compiled step, transformer", partial(language_model, compiled=True), 1.05, False),
 ]

@@ -1,4 +1,4 @@
-"""The demo, the examples and the code in the docs all run."""
+"""The demo, the examples and the code in the docs all run, and the sanitizer finds nothing."""
 
 import re
 import sys
@@ -14,6 +14,11 @@ BLOCKS = {
     for page in PAGES
     if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
 }
+
+
+@pytest.fixture(autouse=True)
+def _sanitized(monkeypatch):
+    monkeypatch.setenv("MYDEV_SANITIZE", "1")
 
 
 def test_demo_reaches_95_percent():

@@ -261,7 +261,9 @@ def failures(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     unmapped = "mapping" in request.param
     driver = build_driver(folder, "table.buffer_map = NULL") if unmapped else "host"
-    return run_job(__file__, int(request.param[0]), folder, MYDEV_DRIVER=driver, MYDEV_SANITIZE=unmapped)
+    return run_job(
+        __file__, int(request.param[0]), folder, MYDEV_DRIVER=driver, MYDEV_SANITIZE=unmapped
+    )
 
 
 @pytest.mark.parametrize("check", checks_in(globals()))

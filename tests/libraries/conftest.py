@@ -9,11 +9,15 @@ import pytest
 import torch
 
 from support import ROOT
+from torch_mydev import sanitize
 
 
 @pytest.fixture
 def example():
-    """Imports a file of examples/libraries/. What it sets for the process lasts for one test."""
+    """Imports a file of examples/libraries/. What it sets for the process lasts for one test.
+
+    The sanitizer is on, and must find nothing.
+    """
 
     def load(name):
         spec = importlib.util.spec_from_file_location(name, ROOT / f"examples/libraries/{name}.py")
@@ -21,7 +25,7 @@ def example():
         spec.loader.exec_module(module)
         return module
 
-    with mock.patch.dict(os.environ), torch.mydev.device(0):
+    with mock.patch.dict(os.environ), torch.mydev.device(0), sanitize():
         yield load
 
 
