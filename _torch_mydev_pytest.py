@@ -70,4 +70,4 @@ def _device(pytestconfig: pytest.Config) -> Any:
         pytest.skip("needs --mydev")
     import torch
 
-    return torch.device("mydev")
+    return torch.device("cuda" if _torch_mydev_entry.read_flag("MYDEV_AS_CUDA", False) else "mydev")

@@ -5,6 +5,7 @@
 
 #include "bridge/spares.h"
 #include "bridge/sparse.h"
+#include "runtime/allocator.h"
 #include "runtime/stream.h"
 
 namespace mydev {
@@ -12,9 +13,6 @@ namespace {
 
 using c10::DispatchKey;
 using c10::DispatchKeySet;
-
-constexpr DispatchKeySet kValueBits({DispatchKey::Conjugate, DispatchKey::Negative,
-                                     DispatchKey::ZeroTensor});
 
 at::Tensor nested_on(c10::Storage storage, const at::Tensor& like) {
   const bool on_host = storage.device_type() == at::kCPU;
@@ -27,12 +25,6 @@ at::Tensor nested_on(c10::Storage storage, const at::Tensor& like) {
   return at::detail::make_tensor<at::native::NestedTensorImpl>(
       std::move(storage), keys, like.dtype(), impl->get_nested_sizes().clone(),
       impl->get_nested_strides().clone(), impl->get_storage_offsets().clone());
-}
-
-// Whether storage, dtype and geometry say all there is to say of the tensor.
-bool is_plain(const at::Tensor& tensor) {
-  return (tensor.key_set() & kValueBits).empty() && !tensor.is_nested() && !is_sparse(tensor) &&
-         !tensor.unsafeGetTensorImpl()->is_wrapped_number();
 }
 
 at::Tensor make_alias(const c10::Storage& storage, const at::Tensor& tensor) {
@@ -68,6 +60,21 @@ at::Tensor same_view_on(c10::Storage storage, const at::Tensor& like) {
     view.unsafeGetTensorImpl()->set_wrapped_number(true);
   }
   return view;
+}
+
+bool relabel(const at::Tensor& result, c10::Device device) {
+  c10::TensorImpl* impl = result.unsafeGetTensorImpl();
+  const bool is_fresh = result.use_count() == 1 && result.storage().use_count() == 1 &&
+                        impl->autograd_meta() == nullptr && !result.is_nested();
+  if (!is_fresh) return false;
+  c10::StorageImpl& storage = *result.storage().unsafeGetStorageImpl();
+  c10::DataPtr data = take_redirected(storage.mutable_data_ptr());
+  if (!data) return false;
+  storage.set_data_ptr_noswap(std::move(data));
+  storage.set_allocator(device_allocator());
+  impl->set_storage_keep_dtype(result.storage());  // Makes the tensor look up its device again.
+  impl->_change_backend_component_keys(device);
+  return true;
 }
 
 HostCall::HostCall(c10::Stream stream)
@@ -153,14 +160,7 @@ at::Tensor HostCall::adopt(at::Tensor result) {
                               "mydev has no quantized or oneDNN tensors, and the result would be ",
                               result.toString());
 
-  c10::TensorImpl* impl = result.unsafeGetTensorImpl();
-  const bool is_fresh = result.use_count() == 1 && result.storage().use_count() == 1 &&
-                        impl->autograd_meta() == nullptr && !result.is_nested();
-  if (is_fresh && memory_.adopt_in_place(*result.storage().unsafeGetStorageImpl())) {
-    impl->set_storage_keep_dtype(result.storage());  // Makes the tensor look up its device again.
-    impl->_change_backend_component_keys(device_);
-    return result;
-  }
+  if (relabel(result, device_)) return result;
   return same_view_on(memory_.adopt(result.storage()), result);
 }
 

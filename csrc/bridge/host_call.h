@@ -5,8 +5,21 @@
 
 #include "bridge/host_memory.h"
 #include "bridge/redirect.h"
+#include "bridge/sparse.h"
 
 namespace mydev {
+
+constexpr c10::DispatchKeySet kValueBits({c10::DispatchKey::Conjugate, c10::DispatchKey::Negative,
+                                          c10::DispatchKey::ZeroTensor});
+
+// Whether storage, dtype and geometry say all there is to say of the tensor.
+inline bool is_plain(const at::Tensor& tensor) {
+  return (tensor.key_set() & kValueBits).empty() && !tensor.is_nested() && !is_sparse(tensor) &&
+         !tensor.unsafeGetTensorImpl()->is_wrapped_number();
+}
+
+// Turns a dense result into a device tensor, if nothing else refers to it and that takes no copy.
+bool relabel(const at::Tensor& result, c10::Device device);
 
 // A tensor like `like`, on another storage, which may be of the other device.
 at::Tensor same_view_on(c10::Storage storage, const at::Tensor& like);

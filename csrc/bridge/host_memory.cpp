@@ -25,8 +25,7 @@ char* staged(const at::Tensor& tensor, const Range& range, const c10::Storage& a
 
 }  // namespace
 
-HostMemory::HostMemory(c10::Stream stream)
-    : stream_(stream), is_mapped_(driver().buffer_map != nullptr) {}
+HostMemory::HostMemory(c10::Stream stream) : stream_(stream), is_mapped_(driver_maps_memory()) {}
 
 HostMemory::~HostMemory() {
   for (auto& [device, alias] : loans_) {
@@ -104,14 +103,6 @@ c10::Storage HostMemory::adopt(const c10::Storage& host) {
   }
   // Another result may be a view of the same storage.
   return loans_.add({std::move(device), host}).device;
-}
-
-bool HostMemory::adopt_in_place(c10::StorageImpl& host) {
-  c10::DataPtr data = take_redirected(host.mutable_data_ptr());
-  if (!data) return false;
-  host.set_data_ptr_noswap(std::move(data));
-  host.set_allocator(device_allocator());
-  return true;
 }
 
 void HostMemory::upload(void* to, const void* from, size_t size) const {

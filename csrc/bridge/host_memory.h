@@ -27,8 +27,6 @@ class HostMemory {
 
   // The device storage that holds what `host` holds: a lent one, or a new one.
   c10::Storage adopt(const c10::Storage& host);
-  // Turns a storage that nothing else refers to into a device storage, if that takes no copy.
-  bool adopt_in_place(c10::StorageImpl& host);
 
  private:
   struct Loan {

@@ -38,8 +38,9 @@ const Names kMovers = {
 
 // In-place ops that add to what is there, beside the elementwise ones.
 const Names kAccumulators = {
-    "aten::addbmm_", "aten::addmm_",     "aten::addmv_",       "aten::baddbmm_",
-    "aten::cumsum_", "aten::index_add_", "aten::scatter_add_",
+    "aten::addbmm_",       "aten::addmm_",          "aten::addmv_",
+    "aten::baddbmm_",      "aten::cumsum_",         "aten::index_add_",
+    "aten::index_reduce_", "aten::scatter_reduce_", "aten::scatter_add_",
 };
 
 class Call {
@@ -49,26 +50,29 @@ class Call {
 
   Needs needs(size_t i, bool writes) const {
     const std::string& name = schema_.name();
-    const bool is_scaled_away = i == 0 && is_zero("beta");
+    const bool is_left_out = i == 0 && (is_zero("beta") || is_zero("include_self"));
     // A backward takes some of the forward's tensors only for their shapes.
     const bool may_be_a_shape = i != 0 && name.find("_backward") != std::string::npos;
-    if (schema_.arguments()[i].is_out() || is_scaled_away || may_be_a_shape ||
+    if (schema_.arguments()[i].is_out() || is_left_out || may_be_a_shape ||
         kMovers.contains(name)) {
       return Needs::kNothing;
     }
     if (!writes) {
       return kPickers.contains(name) || !name.starts_with("aten::") ? Needs::kSome : Needs::kAll;
     }
-    if (op_.hasTag(at::Tag::pointwise)) return Needs::kAll;
-    return kAccumulators.contains(name) ? Needs::kSome : Needs::kNothing;
+    if (op_.hasTag(at::Tag::pointwise) || is_running_statistic(i)) return Needs::kAll;
+    const bool accumulates = name == "aten::_index_put_impl_" && !is_zero("accumulate");
+    return accumulates || kAccumulators.contains(name) ? Needs::kSome : Needs::kNothing;
   }
 
   // Batch norm writes its running statistics only in training.
-  bool only_reads(size_t i) const {
-    return schema_.arguments()[i].name().starts_with("running_") && is_zero("training");
-  }
+  bool only_reads(size_t i) const { return is_running_statistic(i) && is_zero("training"); }
 
  private:
+  bool is_running_statistic(size_t i) const {
+    return schema_.arguments()[i].name().starts_with("running_");
+  }
+
   bool is_zero(const char* argument) const {
     const std::optional<int> i = schema_.argumentIndexWithName(argument);
     return i && values_[*i].isScalar() && values_[*i].toScalar().toComplexDouble() == 0.0;
@@ -94,9 +98,11 @@ void add_regions(const c10::IValue& value, Needs needs, std::vector<Region>& reg
 void describe_arguments(const c10::OperatorHandle& op, const Signature& signature,
                         c10::ArrayRef<c10::IValue> arguments, Launch& launch) {
   const Call call(op, arguments);
+  // It keeps a table of log-probabilities for backward, in which most are -inf.
+  launch.means_non_finite = op.schema().name() == "aten::_ctc_loss";
   for (size_t i = 0; i < arguments.size(); ++i) {
     const c10::IValue& value = arguments[i];
-    if (value.isDouble()) launch.has_non_finite_number |= !std::isfinite(value.toDouble());
+    if (value.isDouble()) launch.means_non_finite |= !std::isfinite(value.toDouble());
     bool has_tensors = false;
     for_each_tensor(value, [&](const at::Tensor& tensor) {
       has_tensors = true;

@@ -6,13 +6,13 @@
 // kernel gets its own registration, and the fallback is left with other libraries' ops.
 
 #include <c10/core/DeviceGuard.h>
-#include <c10/util/CallOnce.h>
 #include <torch/library.h>
 
 #include <set>
 #include <string_view>
 
 #include "bridge/bridge.h"
+#include "bridge/unboxed.h"
 #include "runtime/activation.h"
 
 namespace mydev {
@@ -98,14 +98,11 @@ const Kind kKinds[] = {
 class BridgedKernel final : public c10::OperatorKernel {
  public:
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
-    // A program uses few of the ops, so reading the schema waits for the first call.
-    c10::call_once(once_, [&] { signature_.emplace(op); });
-    run_bridged(op, *signature_, *stack);
+    run_bridged(op, signature_.of(op), *stack);
   }
 
  private:
-  c10::once_flag once_;
-  std::optional<Signature> signature_;
+  LazySignature signature_;
 };
 
 // The device that an op's result belongs on: the one that it names, or else its first tensor's.
@@ -160,6 +157,15 @@ torch::CppFunction boxed(Arguments... arguments) {
   return torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Kernel>(arguments...));
 }
 
+torch::CppFunction kernel_for(const c10::OperatorHandle& op, const Kind& kind) {
+  const std::string& name = op.operator_name().name;
+  if (kind.on_any_device.contains(name)) return boxed<DirectKernel>(kind.on_cpu);
+  if (kind.on_cpu == DispatchKey::CPU && !kind.also_bridged.contains(name)) {
+    if (std::optional<torch::CppFunction> unboxed = unboxed_kernel(op)) return std::move(*unboxed);
+  }
+  return boxed<BridgedKernel>();
+}
+
 MYDEV_ON_ACTIVATE(kBridge) {
   std::vector<torch::Library*> libraries;
   for (const Kind& kind : kKinds) {
@@ -176,9 +182,7 @@ MYDEV_ON_ACTIVATE(kBridge) {
           !(op.hasKernelForDispatchKey(kind.on_cpu) || kind.also_bridged.contains(name.name))) {
         continue;
       }
-      libraries[i]->impl(c10::toString(name).c_str(), kind.on_any_device.contains(name.name)
-                                                          ? boxed<DirectKernel>(kind.on_cpu)
-                                                          : boxed<BridgedKernel>());
+      libraries[i]->impl(c10::toString(name).c_str(), kernel_for(op, kind));
     }
   }
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/CallOnce.h>
 
 #include <string>
 #include <vector>
@@ -37,6 +38,19 @@ struct Signature {
  private:
   enum class Waits { kNever, kByIndices, kWithoutOutputSize, kAlways };
   Waits waits_ = Waits::kNever;
+};
+
+// A program uses few of the ops, so reading the schema waits for the first call.
+class LazySignature {
+ public:
+  const Signature& of(const c10::OperatorHandle& op) {
+    c10::call_once(once_, [&] { signature_.emplace(op); });
+    return *signature_;
+  }
+
+ private:
+  c10::once_flag once_;
+  std::optional<Signature> signature_;
 };
 
 }  // namespace mydev

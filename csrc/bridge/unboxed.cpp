@@ -1,97 +1,170 @@
-// A shorter way over the bridge for the most frequent elementwise ops.
-//
-// A boxed call copies its tensors onto a stack, and copying a tensor that only Python refers to
-// takes the GIL, twice. For a small tensor that costs more than the op.
+#include "bridge/unboxed.h"
 
-#include <ATen/ops/add.h>
-#include <ATen/ops/addcdiv.h>
-#include <ATen/ops/addcmul.h>
-#include <ATen/ops/div.h>
-#include <ATen/ops/lerp.h>
-#include <ATen/ops/mul.h>
-#include <ATen/ops/relu.h>
-#include <ATen/ops/sqrt.h>
-#include <ATen/ops/sub.h>
-#include <torch/library.h>
+#include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
 
 #include "bridge/bridge.h"
 #include "bridge/host_call.h"
-#include "runtime/activation.h"
-#include "runtime/launch.h"
+#include "runtime/allocator.h"
+#include "runtime/kernel.h"
 #include "runtime/stream.h"
 
 namespace mydev {
 namespace {
 
-bool fits(const at::Tensor& tensor, c10::Device device) {
-  return tensor.device() == device || (tensor.is_cpu() && tensor.dim() == 0);
+using at::Scalar;
+using at::Tensor;
+
+// A thread's CPU tensors, each with a storage of its own, which every call points at its operands.
+class Aliases {
+ public:
+  Aliases() {
+    const c10::InferenceMode normal_tensors(false);
+    for (Tensor& alias : aliases_) {
+      alias = at::detail::make_tensor<c10::TensorImpl>(
+          c10::Storage(c10::Storage::use_byte_size_t(), 0, c10::DataPtr()),
+          c10::DispatchKeySet(c10::DispatchKey::CPU), caffe2::TypeMeta::Make<float>());
+    }
+  }
+
+  const Tensor& lend(size_t position, const Tensor& tensor) {
+    if (tensor.is_cpu()) return tensor;
+    const Range range = range_of(tensor);
+    const c10::DataPtr& data = tensor.storage().data_ptr();
+    char* const host = locate(data, range.size).on_host() +
+                       (static_cast<const char*>(range.address) - static_cast<char*>(data.get()));
+
+    const Tensor& alias = aliases_[position];
+    c10::TensorImpl& impl = *alias.unsafeGetTensorImpl();
+    c10::StorageImpl& storage = *impl.unsafe_storage().unsafeGetStorageImpl();
+    storage.set_data_ptr_noswap({host, c10::DeviceType::CPU});
+    storage.set_nbytes(range.size);
+    if (impl.dtype() != tensor.dtype()) impl.set_storage_and_dtype(impl.storage(), tensor.dtype());
+    if (impl.sizes() != tensor.sizes() || impl.strides() != tensor.strides()) {
+      impl.set_sizes_and_strides(tensor.sizes(), tensor.strides());
+    }
+    return alias;
+  }
+
+  const Scalar& lend(size_t, const Scalar& number) { return number; }
+
+  bool are_in_use = false;  // A signal's handler may run an op in the middle of another.
+
+ private:
+  std::array<Tensor, 3> aliases_;
+};
+
+Aliases& thread_aliases() {
+  thread_local Aliases aliases;
+  return aliases;
 }
 
-bool fits(const at::Scalar&, c10::Device) {
+bool fits(const Tensor& tensor, c10::Device device) {
+  if (tensor.is_cpu()) return tensor.dim() == 0;
+  return tensor.device() == device && tensor.numel() != 0 && is_plain(tensor);
+}
+
+bool fits(const Scalar&, c10::Device) {
   return true;
 }
 
-at::Tensor lend(HostCall& call, const at::Tensor& tensor) {
-  return tensor.is_cpu() ? tensor : call.lend(c10::MaybeOwned<at::Tensor>::borrowed(tensor), false);
+// The CPU's check for overlap needs the two aliases to have one storage.
+bool shares_memory(const Tensor& tensor, const Tensor& self) {
+  return tensor.storage().is_alias_of(self.storage());
 }
 
-const at::Scalar& lend(HostCall&, const at::Scalar& scalar) {
-  return scalar;
+bool shares_memory(const Scalar&, const Tensor&) {
+  return false;
 }
 
-template <class Op, class Schema = typename Op::schema>
-struct Unboxed;
+template <bool kInPlace, class... Others>
+class Unboxed {
+ public:
+  using Self = std::conditional_t<kInPlace, Tensor&, const Tensor&>;
+  using Result = std::conditional_t<kInPlace, Tensor&, Tensor>;
 
-template <class Op, class Result, class Self, class... Others>
-struct Unboxed<Op, Result(Self, Others...)> {
-  static constexpr bool kInPlace = std::is_reference_v<Result>;
+  static torch::CppFunction make(const c10::OperatorHandle& op) {
+    return torch::CppFunction([kernel = Unboxed(op)](Self self, const Others&... others) -> Result {
+      return kernel.run(std::index_sequence_for<Others...>(), self, others...);
+    });
+  }
 
-  static Result run(Self self, Others... others) {
+ private:
+  explicit Unboxed(const c10::OperatorHandle& op)
+      : op_(op.typed<Result(Self, const Others&...)>()) {}
+
+  template <size_t... kIndex>
+  Result run(std::index_sequence<kIndex...>, Self self, const Others&... others) const {
+    Aliases& aliases = thread_aliases();
+    const c10::Device device = self.device();
     // Errors and observers are the boxed path's business.
-    if (launches_are_observed() || !self.is_privateuseone() ||
-        !(fits(others, self.device()) && ...)) {
-      torch::jit::Stack results = run_bridged<Op>(self, others...);
-      if constexpr (kInPlace) {
-        return self;
-      } else {
-        return std::move(results[0]).toTensor();
-      }
+    if (launches_are_observed() || aliases.are_in_use || !self.is_privateuseone() ||
+        !fits(self, device) || !(fits(others, device) && ...) ||
+        (kInPlace && (shares_memory(others, self) || ...))) [[unlikely]] {
+      return run_boxed(self, others...);
     }
 
-    HostCall call(current_stream(self.device().index()));
-    at::Tensor alias = call.lend(c10::MaybeOwned<at::Tensor>::borrowed(self), kInPlace);
-    Result result =
-        Op::redispatch(c10::DispatchKeySet(c10::DispatchKey::CPU), alias, lend(call, others)...);
+    aliases.are_in_use = true;
+    const auto done = c10::make_scope_exit([&] { aliases.are_in_use = false; });
+    const c10::Stream stream = current_stream(device.index());
+    drain(stream);
+    const Redirect redirect(stream);
+    Result result = op_.redispatch(c10::DispatchKeySet(c10::DispatchKey::CPU),
+                                   const_cast<Tensor&>(aliases.lend(0, self)),
+                                   aliases.lend(1 + kIndex, others)...);
     if constexpr (kInPlace) {
-      call.write_back();
       return self;
     } else {
-      return call.adopt(std::move(result));
+      if (relabel(result, device)) return result;
+      return HostCall(stream).adopt(std::move(result));
     }
   }
+
+  [[gnu::noinline]] Result run_boxed(Self self, const Others&... others) const {
+    torch::jit::Stack stack;
+    torch::jit::push(stack, self, others...);
+    run_bridged(op_, signature_->of(op_), stack);
+    if constexpr (kInPlace) {
+      return self;
+    } else {
+      return std::move(stack[0]).toTensor();
+    }
+  }
+
+  c10::TypedOperatorHandle<Result(Self, const Others&...)> op_;
+  std::shared_ptr<LazySignature> signature_ = std::make_shared<LazySignature>();
 };
 
-template <class Op>
-void register_one(torch::Library& m) {
-  const c10::OperatorName name(Op::name, Op::overload_name);
-  if (c10::Dispatcher::singleton().findOp(name)->hasKernelForDispatchKey(
-          c10::DispatchKey::PrivateUse1))
-    return;
-  m.impl(c10::toString(name).c_str(), TORCH_FN(Unboxed<Op>::run));
-}
-
-template <class... Ops>
-void register_unboxed(torch::Library& m) {
-  (register_one<Ops>(m), ...);
-}
-
-MYDEV_ON_ACTIVATE(kUnboxed) {
-  if (settings().fallback != Fallback::kAllow) return;  // The boxed path reports fallbacks.
-  torch::Library& m = make_library("aten", c10::DispatchKey::PrivateUse1);
-  using namespace at::_ops;
-  register_unboxed<add_Tensor, add__Tensor, sub_Tensor, mul_Tensor, mul__Tensor, div_Tensor,
-                   div__Tensor, addcmul_, addcdiv_, lerp__Scalar, at::_ops::sqrt, relu>(m);
+template <class... Others>
+torch::CppFunction make(const c10::OperatorHandle& op) {
+  return op.schema().is_mutable() ? Unboxed<true, Others...>::make(op)
+                                  : Unboxed<false, Others...>::make(op);
 }
 
 }  // namespace
+
+std::optional<torch::CppFunction> unboxed_kernel(const c10::OperatorHandle& op) {
+  // The boxed path stages operands, and reports fallbacks.
+  if (!driver_maps_memory() || settings().fallback != Fallback::kAllow ||
+      !op.hasTag(at::Tag::pointwise) || op.schema().returns().size() != 1 ||
+      op.schema().returns()[0].type()->kind() != c10::TypeKind::TensorType) {
+    return std::nullopt;
+  }
+  std::string kinds;
+  for (const c10::Argument& argument : op.schema().arguments()) {
+    const c10::TypeKind kind = argument.type()->kind();
+    const c10::AliasInfo* alias = argument.alias_info();
+    if (alias != nullptr && !(kinds.empty() && alias->isWrite())) return std::nullopt;
+    kinds += kind == c10::TypeKind::TensorType   ? 'T'
+             : kind == c10::TypeKind::NumberType ? 'n'
+                                                 : '?';
+  }
+  if (kinds == "T") return make<>(op);
+  if (kinds == "Tn") return make<Scalar>(op);
+  if (kinds == "TT") return make<Tensor>(op);
+  if (kinds == "TTn") return make<Tensor, Scalar>(op);
+  if (kinds == "TTTn") return make<Tensor, Tensor, Scalar>(op);
+  return std::nullopt;
+}
+
 }  // namespace mydev

@@ -39,7 +39,7 @@ at::Tensor Staging::input(const at::Tensor& tensor) {
 
 at::Tensor Staging::output(const at::Tensor& tensor) {
   at::Tensor host = input(tensor);
-  if (driver().buffer_map == nullptr || !is_dense(tensor)) assign(tensor, host);
+  if (!driver_maps_memory() || !is_dense(tensor)) assign(tensor, host);
   return host;
 }
 

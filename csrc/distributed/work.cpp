@@ -201,9 +201,14 @@ WorkPtr launch_exchange(const Exchange& exchange,
   const c10::Stream side = exchange.is_point_to_point
                                ? stream_from_pool(current.device_index(), true)
                                : in_flight.stream_of(exchange.group, current.device_index());
-  const Launch described{Launch::Kind::kCollective, exchange.name, side,
-                         regions_used_on(side, exchange.reads),
-                         regions_used_on(side, exchange.writes)};
+  Launch described{Launch::Kind::kCollective, exchange.name, side,
+                   regions_used_on(side, exchange.reads), regions_used_on(side, exchange.writes)};
+  if (exchange.name.find("reduce") != std::string::npos) {
+    // A reduction with no inputs of its own works in place.
+    for (Region& region : described.reads.empty() ? described.writes : described.reads) {
+      region.needs = Region::Needs::kSome;
+    }
+  }
   in_flight.wait_for_users_of(described);
   drain(current);  // So that its failures are thrown here.
   Event(current).block(side);

@@ -42,6 +42,37 @@
  *   alpha (real), beta (real) */
 #define MYDEV_MATMUL "matmul"
 
+/* The same, asked for only if M, K and N are all large. It is for a driver that maps memory, and
+ * beats the CPU's library on those alone. */
+#define MYDEV_LARGE_MATMUL "large_matmul"
+
+/* Dropout's mask, for a T of int64. The same key must give the same mask.
+ *
+ *   key       in   int64 []
+ *   mask      out  uint8 [N], contiguous; each is 0 with probability p, and else 1
+ *
+ *   p (real, from 0 to under 1) */
+#define MYDEV_RANDOM_MASK "random_mask"
+
+/* output = input * mask * scale, for floating-point T. Operands are contiguous.
+ *
+ *   input     in   T [N]
+ *   mask      in   uint8 [N], each 0 or 1
+ *   output    out  T [N]
+ *
+ *   scale (real) */
+#define MYDEV_MASKED_SCALE "masked_scale"
+
+/* Max pooling, for floating-point T. Operands are contiguous. Of equal values the first wins, and
+ * of NaNs the last. Every window holds a value of the input.
+ *
+ *   input     in   T [P, H, W], where H and W are under 32768
+ *   output    out  T [P, H', W']
+ *   indices   out  int64 [P, H', W'], each row * W + column
+ *
+ *   window, stride, padding: each two integers, for H and then W */
+#define MYDEV_MAX_POOL2D "max_pool2d"
+
 /* Cross-entropy. Operands have any strides. There is one row for each index of [N, d...].
  *
  *   logits    in   T [N, C, d...]

@@ -1,4 +1,5 @@
 #include <ATen/ExpandUtils.h>
+#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 
 #include "driver/mydev_kernels.h"
@@ -7,17 +8,34 @@
 namespace mydev {
 namespace {
 
+bool has_general_kernel() {
+  static const bool has = driver_has_kernel(MYDEV_MATMUL);
+  return has;
+}
+
+const char* kernel_name() {
+  return has_general_kernel() ? MYDEV_MATMUL : MYDEV_LARGE_MATMUL;
+}
+
+// Large is where copying the operands into panels costs little, also in each thread's share.
+bool is_worth_asking(const at::Tensor& a, const at::Tensor& b) {
+  if (has_general_kernel()) return true;
+  const auto [shorter, longer] = std::minmax({a.size(-2), b.size(-1)});
+  return shorter >= 256 && a.size(-1) >= 256 && longer >= 256 * std::max(2, at::get_num_threads());
+}
+
 // beta * addend + alpha * a @ b, for matrices (ndim 2) or batches of them (3).
 Maybe multiply(int64_t ndim, const at::Tensor& a, const at::Tensor& b,
                const at::Tensor& addend = {}, const at::Scalar& beta = 0,
                const at::Scalar& alpha = 1) {
-  const Kernel kernel(MYDEV_MATMUL, a);
+  if (a.dim() != ndim || b.dim() != ndim || !is_worth_asking(a, b)) return std::nullopt;
+  const Kernel kernel(kernel_name(), a);
   const auto fits = [&](const at::Tensor& t) {
     return is_plain_operand(t, a) && t.dtype() == a.dtype();
   };
-  if (!kernel || !a.is_floating_point() || !fits(a) || !fits(b) || a.dim() != ndim ||
-      b.dim() != ndim || a.size(-1) != b.size(-2) || (ndim == 3 && a.size(0) != b.size(0)) ||
-      !is_ordinary(alpha) || !is_ordinary(beta) || alpha.toDouble() == 0) {
+  if (!kernel || !a.is_floating_point() || !fits(a) || !fits(b) || a.size(-1) != b.size(-2) ||
+      (ndim == 3 && a.size(0) != b.size(0)) || !is_ordinary(alpha) || !is_ordinary(beta) ||
+      alpha.toDouble() == 0) {
     return std::nullopt;
   }
   at::DimVector shape(a.sizes());
@@ -53,10 +71,10 @@ Maybe baddbmm(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b
   return multiply(3, a, b, addend, beta, alpha);
 }
 
-MYDEV_NATIVE("mm", mm, MYDEV_MATMUL);
-MYDEV_NATIVE("bmm", bmm, MYDEV_MATMUL);
-MYDEV_NATIVE("addmm", addmm, MYDEV_MATMUL);
-MYDEV_NATIVE("baddbmm", baddbmm, MYDEV_MATMUL);
+MYDEV_NATIVE("mm", mm, kernel_name());
+MYDEV_NATIVE("bmm", bmm, kernel_name());
+MYDEV_NATIVE("addmm", addmm, kernel_name());
+MYDEV_NATIVE("baddbmm", baddbmm, kernel_name());
 
 }  // namespace
 }  // namespace mydev

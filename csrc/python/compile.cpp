@@ -71,7 +71,7 @@ py::object empty_strided(const py::tuple& sizes, const py::tuple& strides, py::h
 void bind_compile(py::module_& m) {
   m.def("launch_compiled", launch_kernel);
   m.def("empty_strided", empty_strided);
-  m.def("has_mapping", [] { return driver().buffer_map != nullptr; });
+  m.def("has_mapping", driver_maps_memory);
 }
 
 }  // namespace mydev

@@ -28,7 +28,6 @@ enum class Phase {
   kNative,
   // Each of these takes ops that have no kernel by then.
   kPointwise,
-  kUnboxed,
   kBridge
 };
 

@@ -24,15 +24,19 @@ using PoolId = uint64_t;
 struct Block;
 
 struct SmallestFirst {
+  using is_transparent = void;
   bool operator()(const Block* a, const Block* b) const;
+  bool operator()(const Block* block, size_t size) const;
 };
+
+using BlockSet = std::set<Block*, SmallestFirst>;
 
 // The free blocks of one pool, stream and size class.
 struct FreeList {
   PoolId pool;
   c10::Stream stream;
   bool is_small;
-  std::set<Block*, SmallestFirst> blocks{};
+  BlockSet blocks{};
 };
 
 // A piece of a segment.
@@ -50,11 +54,19 @@ struct Block {
   Block* next = nullptr;
   std::vector<c10::Stream> other_streams{};
   Stack allocated_at{};
+  // Its place in `home` while it is there, and otherwise the node for that, so that a cache hit
+  // allocates nothing.
+  BlockSet::iterator place{};
+  BlockSet::node_type node{};
   std::atomic<int> owners = 1;  // See share().
 
   char* address() const { return segment->address + offset; }
   bool is_split() const { return previous != nullptr || next != nullptr; }
 };
+
+inline bool SmallestFirst::operator()(const Block* block, size_t size) const {
+  return block->size < size;
+}
 
 inline bool SmallestFirst::operator()(const Block* a, const Block* b) const {
   if (a->size != b->size) return a->size < b->size;

@@ -24,26 +24,6 @@ Stack gather(Stack (*gatherer)()) {
   return gatherer != nullptr ? gatherer() : nullptr;
 }
 
-// Leaves `block` with `size` bytes, and returns a new block with the rest.
-Block* split(Block* block, size_t size) {
-  auto* tail = new Block{block->segment, block->offset + size, block->size - size, block->home};
-  tail->previous = block;
-  tail->next = block->next;
-  if (tail->next != nullptr) tail->next->previous = tail;
-  block->next = tail;
-  block->size = size;
-  return tail;
-}
-
-// Deletes the block that follows `block`.
-void absorb_next(Block* block) {
-  Block* next = block->next;
-  block->size += next->size;
-  block->next = next->next;
-  if (block->next != nullptr) block->next->previous = block;
-  delete next;
-}
-
 }  // namespace
 
 BlockCache& BlockCache::of(c10::DeviceIndex device) {
@@ -210,12 +190,10 @@ FreeList& BlockCache::free_list(PoolId pool, c10::Stream stream, bool is_small) 
 }
 
 Block* BlockCache::take_best_fit(FreeList& list, size_t size) {
-  Block wanted{nullptr, 0, size, &list};
-  const auto found = list.blocks.lower_bound(&wanted);
+  const auto found = list.blocks.lower_bound(size);
   if (found == list.blocks.end()) return nullptr;
   Block* block = *found;
-  list.blocks.erase(found);
-  ledger_.unlisted(*block);
+  erase_free(block);
   return block;
 }
 
@@ -305,13 +283,39 @@ void BlockCache::recycle_finished(bool wait) {
   });
 }
 
+// Leaves `block` with `size` bytes, and returns a block with the rest.
+Block* BlockCache::split(Block* block, size_t size) {
+  Block* tail = spare_ != nullptr ? std::exchange(spare_, spare_->next) : new Block{};
+  tail->segment = block->segment;
+  tail->offset = block->offset + size;
+  tail->size = block->size - size;
+  tail->home = block->home;
+  tail->previous = block;
+  tail->next = block->next;
+  if (tail->next != nullptr) tail->next->previous = tail;
+  block->next = tail;
+  block->size = size;
+  return tail;
+}
+
+// The block that follows `block` becomes a spare.
+void BlockCache::absorb_next(Block* block) {
+  Block* next = block->next;
+  block->size += next->size;
+  block->next = next->next;
+  if (block->next != nullptr) block->next->previous = block;
+  next->next = std::exchange(spare_, next);
+}
+
 void BlockCache::insert_free(Block* block) {
-  block->home->blocks.insert(block);
+  BlockSet& blocks = block->home->blocks;
+  block->place =
+      block->node ? blocks.insert(std::move(block->node)).position : blocks.insert(block).first;
   ledger_.listed(*block);
 }
 
 void BlockCache::erase_free(Block* block) {
-  block->home->blocks.erase(block);
+  block->node = block->home->blocks.extract(block->place);
   ledger_.unlisted(*block);
 }
 

@@ -72,6 +72,8 @@ class BlockCache {
   void retire(Block* block, const Stack& stack);
   void recycle(Block* block, const Stack& stack);
   void recycle_finished(bool wait);
+  Block* split(Block* block, size_t size);
+  void absorb_next(Block* block);
   void insert_free(Block* block);
   void erase_free(Block* block);
   [[noreturn]] void throw_out_of_memory(const FreeList& list, size_t requested, const Stack& stack);
@@ -83,6 +85,7 @@ class BlockCache {
   std::map<std::tuple<PoolId, c10::StreamId, bool>, FreeList> free_lists_;
   std::map<const char*, Owned, std::greater<>> segments_;  // By address.
   std::vector<std::pair<Block*, std::vector<Event>>> awaiting_streams_;
+  Block* spare_ = nullptr;  // The first of a chain of unused Block objects.
   uint64_t last_serial_ = 0;
   int holds_ = 0;
   uint64_t held_up_to_ = 0;

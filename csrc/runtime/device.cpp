@@ -111,6 +111,10 @@ bool driver_has_kernel(const char* name) {
   return false;
 }
 
+bool driver_maps_memory() {
+  return table.buffer_map != nullptr;
+}
+
 c10::DeviceIndex device_count() noexcept {
   return count;
 }

@@ -46,8 +46,9 @@ inline bool check(MydevStatus status) {
 }
 
 const std::string& driver_name();
-// For any device and dtype. Asking does not count as using the device.
+// The first is for any device and dtype. Asking does not count as using the device.
 bool driver_has_kernel(const char* name);
+bool driver_maps_memory();
 c10::DeviceIndex device_count() noexcept;
 // total_memory has the user's cap applied.
 const MydevDeviceInfo& device_info(c10::DeviceIndex device);

@@ -47,7 +47,7 @@ struct Launch {
   // A bridged op's results exist only once it has run, so only after() sees them here.
   std::vector<Region> writes{};
   std::vector<c10::ScalarType> dtypes{};  // Of the operands, where the launch knows them.
-  bool has_non_finite_number = false;     // Among the arguments that are no tensors.
+  bool means_non_finite = false;          // As when it is given -inf to fill a mask with.
   // Made on behalf of another launch or of an observer, as the copies around an unmapped op are.
   bool is_nested = false;
 

@@ -103,6 +103,30 @@ void WrittenBytes::add(const Region& region) {
   if (unwritten_ == 0) bits_ = std::vector<uint64_t>();
 }
 
+void WrittenBytes::add_copy(const Region& to, const WrittenBytes& source, const Region& from) {
+  if (!source.has_any(from)) return;
+  const bool keeps_places = to.sizes == from.sizes && to.strides == from.strides &&
+                            !Runs(to).has_gaps() && from.end() <= source.allocation_.end();
+  if (!keeps_places) return add(to);
+
+  const size_t from_item = c10::elementSize(from.dtype), to_item = c10::elementSize(to.dtype);
+  const size_t count = from.size / from_item, start = from.begin() - source.allocation_.begin();
+  const auto is_written = [&](size_t i) {
+    const size_t byte = start + i * from_item;
+    return (source.bits_[byte / 64] >> byte % 64 & 1) != 0;
+  };
+  std::vector<Range> runs;  // Listed first, since the source may be this allocation.
+  for (size_t i = 0, first = 0; i <= count; ++i) {
+    if (i < count && is_written(i)) continue;
+    if (first < i) {
+      runs.push_back(
+          {static_cast<const char*>(to.address) + first * to_item, (i - first) * to_item});
+    }
+    first = i + 1;
+  }
+  for (const Range& run : runs) add(Region{run});
+}
+
 bool WrittenBytes::has_all(const Region& region) const {
   if (bits_.empty()) return unwritten_ == 0;
   return every_word(region, [&](size_t i, uint64_t mask) { return (bits_[i] & mask) == mask; });

@@ -18,6 +18,8 @@ class WrittenBytes {
       : allocation_(allocation), unwritten_(all ? 0 : allocation.size) {}
 
   void add(const Region& region);
+  // `to` is a copy of `from`, of which `source` knows that some bytes are unwritten.
+  void add_copy(const Region& to, const WrittenBytes& source, const Region& from);
   bool has_all(const Region& region) const;
   bool has_any(const Region& region) const;
 

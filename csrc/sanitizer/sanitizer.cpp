@@ -140,10 +140,10 @@ class Sanitizer final : public LaunchObserver, public OrderObserver {
   };
   static thread_local Current current_;
 
-  // A collective's results come later, and a number such as -inf in a mask is meant.
+  // A collective's results come later.
   static bool computes(const Launch& launch) {
     return launch.kind != Launch::Kind::kCopy && launch.kind != Launch::Kind::kCollective &&
-           launch.name != "fill" && !launch.has_non_finite_number;
+           launch.name != "fill" && !launch.means_non_finite;
   }
 
   // An in-place op of the bridge's may leave some of the old values.
@@ -203,7 +203,7 @@ class Sanitizer final : public LaunchObserver, public OrderObserver {
     const Current& now = current_;
     const Clock host = clocks_.of_host();
     const bool is_copy = launch.kind == Launch::Kind::kCopy || now.origin->op == "aten::copy_";
-    bool copies_nothing = false;
+    const Allocation* source = nullptr;  // Of a copy, if it has unwritten bytes.
     const std::lock_guard lock(mutex_);
     return first_finding(launch, [&](const Region& region, bool writes) -> MaybeFinding {
       if (region.on_host) {
@@ -217,8 +217,12 @@ class Sanitizer final : public LaunchObserver, public OrderObserver {
         return finding;
       }
       allocation->history.add(region, now.access(writes), host);
-      if (!writes) copies_nothing = is_copy && !allocation->written.has_any(region);
-      if (writes && !copies_nothing) allocation->written.add(region);
+      if (!writes && is_copy && !allocation->written.has_all(region)) source = allocation;
+      if (writes && source != nullptr) {
+        allocation->written.add_copy(region, source->written, launch.reads.back());
+      } else if (writes) {
+        allocation->written.add(region);
+      }
       return std::nullopt;
     });
   }

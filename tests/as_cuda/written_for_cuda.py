@@ -68,6 +68,7 @@ def within(context, make):
         lambda: within(torch.cuda.device("cuda:1"), lambda: torch.ones(2).cuda()),
         lambda: within(torch.cuda.device(1), lambda: torch.cuda.FloatTensor([1])),
         lambda: within(torch.cuda.device(1), lambda: torch.ones(2).type("torch.cuda.HalfTensor")),
+        lambda: torch.nested.nested_tensor([[1.0]], device="cuda:1", layout=torch.jagged).values(),
         on_second_by_default,
     ],
 )
@@ -82,6 +83,9 @@ def test_tensors():
     assert x.cuda() is x and x.to("cuda") is x
     assert x.type() == "torch.cuda.FloatTensor" and isinstance(x, torch.cuda.FloatTensor)
     assert not x.cpu().is_cuda
+    assert nn.utils.rnn.pack_sequence([x]).is_cuda
+    assert torch.accelerator.current_accelerator().type == x.device.type
+    assert within(SECOND, lambda: torch.get_default_device()) == SECOND
     with pytest.raises(RuntimeError, match="same device"):
         x + torch.ones(2)
     with pytest.raises(RuntimeError, match="must be cuda device"):
@@ -194,6 +198,24 @@ def test_compilers():
     x = torch.ones(2, device="cuda")
     assert torch.compile(step, fullgraph=True)(x).tolist() == [2, 3]
     assert torch.jit.script(with_a_factory)(x).tolist() == [2, 2]
+
+
+def test_compiled_code_sees_cuda_too():
+    def step(x):
+        y = x + 1 if torch.cuda.is_available() else x - 1
+        torch.cuda.synchronize()
+        return y * 2 + torch.cuda.current_device() if torch.is_autocast_enabled() else y
+
+    compiled, x = torch.compile(step, backend="eager"), torch.ones(1, device="cuda")
+    assert compiled(x).item() == 2
+    with torch.autocast("cuda"):
+        assert compiled(x).item() == 4
+
+
+def test_attention_with_a_backend_of_cudas():
+    x, kinds = torch.ones(1, 1, 2, 4, device="cuda"), nn.attention.SDPBackend
+    with nn.attention.sdpa_kernel(kinds.EFFICIENT_ATTENTION):
+        assert torch.equal(nn.functional.scaled_dot_product_attention(x, x, x), x)
 
 
 def test_nccl():

@@ -12,7 +12,8 @@ import pytest, torch
 kept = []
 
 def test_fixture(mydev):
-    assert torch.ones(1, device=mydev).is_mydev
+    x = torch.ones(1, device=mydev)
+    assert x.is_mydev and x.device.type == mydev.type
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_cuda():
@@ -31,8 +32,12 @@ def test_budget(mydev, size):
 def test_bad_marker_fails():
     pass
 
+def test_with_a_tensor_fails(mydev):
+    x = torch.zeros(1024, device=mydev)
+    assert x is None
+
 @pytest.mark.mydev_no_leaks
-@pytest.mark.parametrize("leaks", [False, True], ids=["cycle", "fails"])
+@pytest.mark.parametrize("leaks", [True, False], ids=["fails", "cycle"])
 def test_leak(mydev, leaks):
     holder = kept if leaks else []
     holder += [torch.zeros(8, device=mydev), holder]
@@ -60,7 +65,7 @@ def test_options_fixture_and_markers(tmp_path, workers):
     (tmp_path / "test_it.py").write_text(SUITE)
     printed = run_pytest(tmp_path, "--mydev-as-cuda", "--mydev-sanitize", "-n", workers)
     verdicts = re.findall(r"^(PASSED|FAILED) test_it.py::(\S+)", printed, re.MULTILINE)
-    assert len(verdicts) == 11, printed
+    assert len(verdicts) == 12, printed
     assert all((verdict == "FAILED") == ("fails" in name) for verdict, name in verdicts), printed
     for message in (
         "never written",

@@ -275,6 +275,9 @@ UNWRITTEN = {
     "operand": lambda x: x + 1,
     "in place": lambda x: x.mul_(0),
     "after a copy": lambda x: x.T.contiguous().clone().sum(),
+    "half of a copy": lambda x: (x[:2].fill_(1), x.clone().half().sum()),
+    "put": lambda x: x.index_put_((index(),), ready(1, 3), accumulate=True),
+    "running mean": lambda x: F.batch_norm(ready(2, 3), x[0], ready(3), training=True),
     "gathered": lambda x: x[index()],
     "accumulated": lambda x: x.index_add_(0, index(), ready(1, 3)),
     "addend": lambda x: torch.addmm(x, ready(3, 3), ready(3, 3)),
@@ -288,6 +291,10 @@ HARMLESS = {
     "beta of 0": lambda x: torch.addmm(x, ready(3, 3), ready(3, 3), beta=0).sum(),
     "one row of a cache": lambda x: x.index_copy_(0, index(), ready(1, 3))[index()].sum(),
     "a shape": lambda x: torch.nn.grad.conv1d_input((1, 1, 3), ready(1, 1, 1), ready(1, 1, 3)),
+    "the written part of a copy": lambda x: (x[:2].fill_(1), x.clone().half()[:2].sum()),
+    "without itself": lambda x: x[0].scatter_reduce(
+        0, index(), ready(1), "amax", include_self=False
+    ),
     "columns": lambda x: torch.stack([column.fill_(1) for column in x.T]) + x,
 }
 
@@ -312,6 +319,7 @@ def test_infinities_that_are_meant_pass_until_they_make_a_nan():
     with sanitize(nan=True):
         scores = ready(2, 2).masked_fill(torch.eye(2, device="mydev").bool(), -torch.inf)
         scores.softmax(1)
+        F.ctc_loss(ready(4, 1, 3).log_softmax(2), index()[None] + 1, [4], [1])
         with caught("made a NaN"):
             torch.full_like(scores, -torch.inf).softmax(1)
         with caught("made an infinity"):

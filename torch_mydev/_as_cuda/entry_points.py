@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.attention
 import torch.utils._device
 
 from torch_mydev._activation import NAME
 from torch_mydev._as_cuda.importing import after_import
-from torch_mydev._as_cuda.translating import inward, program_is_asking, translated
+from torch_mydev._as_cuda.translating import inward, outward, translated, two_views
 
 # As NCCL does, a group of this backend refuses CPU tensors.
 _NCCL = f"{NAME}:gloo"
@@ -28,6 +29,12 @@ def install() -> None:
     _translate(torch, "get_device_module")
     _translate(torch.UntypedStorage, "to")
     _translate(torch.profiler.profile, "__init__", translate=_activities_inward)
+    _translate(torch.autograd.profiler.profile, "__init__")
+    _translate(torch.jit, "load")
+    _translate(torch.nested, "nested_tensor", "as_nested_tensor")
+    _translate(torch.nn.attention, "sdpa_kernel", translate=_attention_inward)
+    for owner, name in ((torch, "get_default_device"), (torch.accelerator, "current_accelerator")):
+        _for_the_program(owner, name, lambda stock, *args, **more: outward(stock(*args, **more)))
     _install_autocast_state()
     _install_generator()
     # A file says "cuda", as the program's would on a GPU. This comes before torch's own entry.
@@ -55,32 +62,39 @@ def _activities_inward(value: Any) -> Any:
     return [kinds.PrivateUse1 if item == kinds.CUDA else item for item in value]
 
 
+def _attention_inward(value: Any) -> Any:
+    """CUDA's fused kernels take calls that the device's does not, so the plain way stays open."""
+    kinds = torch.nn.attention.SDPBackend
+    chosen = [value] if isinstance(value, kinds) else value
+    return [*chosen, kinds.MATH] if isinstance(chosen, list) and kinds.MATH not in chosen else value
+
+
 def _for_the_program(owner: Any, name: str, instead: Callable[..., Any]) -> None:
     """`instead` gets torch's function, and then the arguments."""
     stock = getattr(owner, name)
-
-    @functools.wraps(stock)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        is_programs = not torch.compiler.is_compiling() and program_is_asking()
-        return instead(stock, *args, **kwargs) if is_programs else stock(*args, **kwargs)
-
-    setattr(owner, name, call)
-    if op := torch.jit._builtins._find_builtin(stock):
-        torch.jit._builtins._register_builtin(call, op)
+    setattr(owner, name, two_views(stock, functools.partial(instead, stock)))
 
 
 def _install_autocast_state() -> None:
-    def ask(stock: Callable[..., Any], device_type: str = "cuda") -> Any:
-        return stock(inward(device_type))
+    """Reading it tells torch nothing of CUDA, so all callers get the device's state."""
+
+    def redirect(name: str, stock: Callable[..., Any]) -> None:
+        @functools.wraps(getattr(torch, name))
+        def ask(device_type: str = "cuda") -> Any:
+            return stock(inward(device_type))
+
+        if op := torch.jit._builtins._find_builtin(getattr(torch, name)):
+            torch.jit._builtins._register_builtin(ask, op)
+        setattr(torch, name, ask)
 
     def change(stock: Callable[..., Any], *args: Any) -> None:
         stock(inward(args[0]) if len(args) == 2 else NAME, args[-1])
 
+    redirect("get_autocast_gpu_dtype", torch.get_autocast_dtype)
     for name in ("is_autocast_enabled", "get_autocast_dtype"):
-        _for_the_program(torch, name, ask)
+        redirect(name, getattr(torch, name))
     for name in ("set_autocast_enabled", "set_autocast_dtype"):
         _for_the_program(torch, name, change)
-    _for_the_program(torch, "get_autocast_gpu_dtype", lambda _: torch.get_autocast_dtype(NAME))
 
 
 def _install_generator() -> None:

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.cuda.nccl
 
 from torch_mydev import _device
-from torch_mydev._as_cuda.translating import program_is_asking
+from torch_mydev._as_cuda.translating import program_is_asking, two_views
 from torch_mydev._device import _devices
 
 # The oldest with bfloat16, which is what programs mostly ask it for.
@@ -33,17 +34,20 @@ def install() -> None:
     cuda = torch.cuda
     for module in (cuda, cuda.memory, cuda.random, cuda.streams, cuda.graphs, cuda.profiler):
         _show(module, ours)
+    _show(cuda.nccl, {})
     _show(cuda.nvtx, {"range": _range, "range_push": _push, "range_pop": _pop, "mark": _mark})
 
 
 def _show(module: types.ModuleType, ours: dict[str, Any]) -> None:
-    shown = {
-        name: ours.get(name) or _refusal(f"{module.__name__}.{name}")
-        for name, stock in vars(module).items()
-        if name in ours or _is_function_of_cuda(name, stock)
-    }
-    stock = dict(vars(module))
+    stock, shown = dict(vars(module)), {}
+    for name, value in stock.items():
+        if _is_function_of_cuda(name, value):
+            instead = ours.get(name) or _refusal(f"{module.__name__}.{name}")
+            setattr(module, name, two_views(value, instead))
+        elif name in ours:
+            shown[name] = ours[name]
 
+    # torch's code tests against the classes, so for those it matters who looks them up.
     class TwoViews(types.ModuleType):
         def __getattribute__(self, name: str) -> Any:
             found = super().__getattribute__(name)
@@ -55,8 +59,9 @@ def _show(module: types.ModuleType, ours: dict[str, Any]) -> None:
 
 
 def _is_function_of_cuda(name: str, value: object) -> bool:
-    is_public = callable(value) and not isinstance(value, type) and not name.startswith("_")
-    return is_public and getattr(value, "__module__", "").startswith("torch.cuda")
+    is_public = not name.startswith("_") or name in _PRIVATE
+    is_function = callable(value) and not isinstance(value, type)
+    return is_public and is_function and getattr(value, "__module__", "").startswith("torch.cuda")
 
 
 def _refusal(name: str) -> Callable[..., Any]:

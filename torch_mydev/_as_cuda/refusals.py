@@ -3,6 +3,7 @@
 import functools
 import importlib.abc
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,8 @@ from torch_mydev._as_cuda.importing import after_import
 
 
 def install() -> None:
+    # transformers would fetch CUDA kernels from its hub.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
     sys.meta_path.insert(0, _NoTriton())
     after_import("torch.utils.cpp_extension", _refuse_cuda_extensions)
 

@@ -34,6 +34,9 @@ def install() -> None:
     }
     for name, member in members.items():
         setattr(torch.Tensor, name, member)
+    torch.nn.utils.rnn.PackedSequence.is_cuda = property(  # type: ignore[method-assign, assignment]
+        lambda self: self.data.is_mydev and program_is_asking()
+    )
     # These have a cuda() of their own. torch.compile traces with the first.
     for owner in (FunctionalTensor, torch.UntypedStorage, torch.TypedStorage):
         owner.cuda = _cuda  # type: ignore[method-assign, assignment]

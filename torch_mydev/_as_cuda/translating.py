@@ -11,6 +11,7 @@ import torch
 from torch_mydev._activation import NAME
 
 _OURS = ("torch", "functorch", __name__.partition(".")[0])
+_two_views: list[Callable[..., Any]] = []
 
 
 def program_is_asking() -> bool:
@@ -18,6 +19,25 @@ def program_is_asking() -> bool:
     asker = sys._getframe(1).f_back
     module = asker.f_globals.get("__name__") if asker else None
     return not (isinstance(module, str) and module.partition(".")[0] in _OURS)
+
+
+def two_views(stock: Callable[..., Any], programs: Callable[..., Any]) -> Callable[..., Any]:
+    """One function for both, which asks at each call who the caller is."""
+
+    @functools.wraps(stock)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (programs if program_is_asking() else stock)(*args, **kwargs)
+
+    _two_views.append(call)
+    return call
+
+
+def keep_out_of_graphs(dynamo: Any) -> None:
+    """torch.compile would call such a function itself, and so get torch's view."""
+    for function in _two_views:
+        dynamo.trace_rules._disallowed_callable_ids.add(id(function))
+    for function in (_two_views[0], program_is_asking):
+        dynamo.eval_frame.skip_code(function.__code__)
 
 
 def inward(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import sys
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator
 
@@ -28,6 +29,9 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, None, None]:
 
 
 def _allocated() -> list[int]:
+    # pytest keeps the last failure's frames here, and drops them as the next test starts.
+    for name in ("last_type", "last_value", "last_traceback", "last_exc"):
+        vars(sys).pop(name, None)
     gc.collect()
     return [torch.accelerator.memory_allocated(device) for device in _DEVICES]
 

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <string>
 
+#include "driver/mydev_kernels.h"
 #include "drivers/host/failure.h"
 
 namespace host {
@@ -29,6 +30,15 @@ InstructionSet best_supported() {
   return avx512 ? InstructionSet::avx512 : InstructionSet::avx2;
 #else
   return InstructionSet::portable;
+#endif
+}
+
+// torch's is MKL's, which is tuned for Intel's processors.
+bool outruns_torchs_matmul() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd") && chosen != InstructionSet::portable;
+#else
+  return false;
 #endif
 }
 
@@ -72,6 +82,7 @@ const char* instruction_set_name() {
 }
 
 MydevKernel find_kernel(const char* name, MydevDtype dtype) {
+  if (std::strcmp(name, MYDEV_LARGE_MATMUL) == 0 && !outruns_torchs_matmul()) return nullptr;
   for (const MydevKernel kernel : all_kernels()) {
     if (kernel->instruction_set == chosen && kernel->dtype == dtype &&
         std::strcmp(kernel->name, name) == 0) {

@@ -53,7 +53,13 @@ void Queue::serve() {
     const bool has_work = has_work_.wait_for(
         lock, kLongestIdle, [this] { return stopped_ || (!running_ && !tasks_.empty()); });
     if (stopped_ || (!has_work && tasks_.empty())) break;
-    if (has_work) run_next(lock);
+    if (!has_work) continue;
+    const Clock::time_point start = tasks_.front().worker_starts_at;
+    if (Clock::now() < start) {
+      has_work_.wait_until(lock, start);
+    } else {
+      run_next(lock);
+    }
   }
   serving_ = false;
 }

@@ -13,6 +13,7 @@
 namespace host {
 
 using Clock = std::chrono::steady_clock;
+using namespace std::chrono_literals;
 
 // A stream: tasks that run one at a time, in order, on a thread that exists while there are any.
 class Queue {
@@ -33,7 +34,8 @@ class Queue {
       work();
       return 0;
     }
-    return enqueue({std::forward<Work>(work), cost == Cost::kBlocking});
+    const Clock::time_point start = Clock::now() + (cost == Cost::kLarge ? kGrace : 0us);
+    return enqueue({std::forward<Work>(work), cost == Cost::kBlocking, start});
   }
 
   uint64_t last_ticket() const { return submitted_.load(std::memory_order_acquire); }
@@ -57,7 +59,12 @@ class Queue {
   struct Task {
     std::function<void()> work;
     bool blocking;
+    Clock::time_point worker_starts_at;
   };
+
+  // Most large tasks are waited for at once, by the next bridged op. Its thread already has an
+  // OpenMP team, which would spin on the cores that the worker's team needs.
+  static constexpr auto kGrace = 1000us;
 
   uint64_t enqueue(Task task);
   void run_next(std::unique_lock<std::mutex>& lock);

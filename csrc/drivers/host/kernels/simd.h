@@ -69,6 +69,14 @@ A fold(V v, Combine combine) {
   }
 }
 
+template <class A>
+[[gnu::always_inline]] constexpr A inverse_factorial(int n) {
+  double factorial = 1;
+#pragma GCC unroll 16
+  for (int k = 2; k <= n; ++k) factorial *= k;
+  return static_cast<A>(1 / factorial);
+}
+
 // e^x for x <= 0, to about an ulp. NaN stays NaN, and what would be denormal becomes 0.
 template <class A>
 [[gnu::always_inline]] inline Vec<A> exp_nonpositive(Vec<A> x) {
@@ -85,20 +93,21 @@ template <class A>
 
   // e^x = 2^n * e^r, where |r| <= ln 2 / 2 is small enough for a Taylor series.
   const auto underflows = x < kLowest;
-  x = underflows ? Vec<A>{} : x;
+  x = maximum(splat(kLowest), x);
   const Vec<A> rounded = x * A(1.4426950408889634) + kRound;
   const Vec<A> n = rounded - kRound;
   const Vec<A> r = x - n * kLn2High - n * kLn2Low;
 
-  double coefficient = 1;
-#pragma GCC unroll 16
-  for (int k = 2; k <= kDegree; ++k) coefficient /= k;
-  Vec<A> series = splat(static_cast<A>(coefficient));
-#pragma GCC unroll 16
-  for (int k = kDegree; k > 0; --k) {
-    coefficient *= k;
-    series = series * r + static_cast<A>(coefficient);
+  // The odd and the even terms are two chains, which the processor runs side by side.
+  const Vec<A> square = r * r;
+  Vec<A> odd = splat(inverse_factorial<A>(kDegree)),
+         even = splat(inverse_factorial<A>(kDegree - 1));
+#pragma GCC unroll 8
+  for (int k = kDegree - 2; k >= 3; k -= 2) {
+    odd = odd * square + inverse_factorial<A>(k);
+    even = even * square + inverse_factorial<A>(k - 1);
   }
+  const Vec<A> series = (odd * r + even) * square + r + 1;
   using Bits = Vec<std::make_unsigned_t<IntegerLike<A>>>;
   const auto power = std::bit_cast<Vec<A>>(std::bit_cast<Bits>(rounded) << kMantissaBits);
   return underflows ? Vec<A>{} : series * power;

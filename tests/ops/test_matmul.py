@@ -1,0 +1,59 @@
+"""Large products, which on some processors take the driver's kernel."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import assert_matches, launches
+
+LAYOUTS = {
+    "rows": lambda x: x,
+    "columns": lambda x: x.T.contiguous().T,
+    "gaps": lambda x: x.repeat_interleave(2, 1)[:, ::2],
+}
+
+
+@pytest.fixture(autouse=True)
+def _two_threads():
+    """What counts as large grows with the threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(threads)
+
+
+def integers(*shape):
+    """Their sums are exact in any order."""
+    return torch.randint(-8, 9, shape).float()
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("shape", [(257, 300, 4131), (613, 515, 259), (384, 256, 512)])
+def test_edges_blocks_and_layouts(shape, layout):
+    rows, depth, columns = shape
+    a, b = integers(rows, depth), integers(depth, columns)
+    moved = [LAYOUTS[layout](x.to("mydev")) for x in (a, b)]
+    assert_matches(torch.mm(*moved), a @ b, rtol=0, atol=0)
+    for addend in (integers(columns), integers(rows, 1), integers(rows, columns)):
+        actual = torch.addmm(addend.to("mydev"), *moved, beta=-2, alpha=0.5)
+        assert_matches(actual, a @ b / 2 - 2 * addend, rtol=0, atol=0)
+
+
+def test_batches_and_a_beta_of_0():
+    a, b = integers(2, 256, 256), integers(2, 256, 512)
+    nan = torch.tensor(torch.nan, device="mydev")
+    assert_matches(torch.baddbmm(nan, a.to("mydev"), b.to("mydev"), beta=0), a @ b, rtol=0, atol=0)
+
+
+def test_it_rounds_about_as_the_cpu_does_and_alike_on_any_threads():
+    a, b = torch.randn(256, 2000), torch.randn(2000, 600)
+    exact, moved = a.double() @ b.double(), (a.to("mydev"), b.to("mydev"))
+    with launches() as names:
+        result = torch.mm(*moved).cpu()
+    assert (result - exact).norm() <= 1.5 * (a @ b - exact).norm()
+    processor = Path("/proc/cpuinfo").read_text()
+    assert ("large_matmul" in names) == ("AuthenticAMD" in processor and "avx2" in processor)
+    if "large_matmul" in names:
+        torch.set_num_threads(1)
+        assert torch.equal(torch.mm(*moved).cpu(), result)
