@@ -13,9 +13,10 @@ INSTALLED := $(VENV)/installed-torch-$(TORCH)
 CONFORMANCE = $(BIN)/python -m torch_mydev conformance --baseline tests/known_failures.json $(ARGS)
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
-.PHONY: demo test test-torch conformance conformance-quick test-page test-install test-soak
-.PHONY: test-opencl test-port test-port-full test-tsan test-asan lint format bench bench-toolkit build clean
-.PHONY: bench-sanitizer bench-distributed test-inductor test-models test-torchvision test-torchvision-here
+.PHONY: demo build clean lint format conformance conformance-quick
+.PHONY: test test-torch test-page test-install test-soak test-opencl test-port test-port-full
+.PHONY: test-tsan test-asan test-inductor test-models test-torchvision test-torchvision-here
+.PHONY: bench bench-toolkit bench-sweep bench-footprint bench-distributed bench-sanitizer
 
 demo: build
 	$(BIN)/python -m torch_mydev demo
@@ -108,6 +109,12 @@ bench: build $(INSTALLED)-bench
 
 bench-sanitizer: build
 	$(BIN)/python benchmarks/sanitizer.py
+
+bench-sweep: build
+	$(BIN)/python benchmarks/cross_entropy_sweep.py
+
+bench-footprint: build $(INSTALLED)-bench
+	$(BIN)/python benchmarks/footprint.py
 
 bench-distributed: build
 	GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/all_reduce.py

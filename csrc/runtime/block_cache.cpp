@@ -14,6 +14,7 @@ constexpr size_t kLargestSmallBlock = 1 << 20;
 constexpr size_t kSegmentUnit = 2 << 20;
 constexpr size_t kSharedSegment = 20 << 20;  // For large blocks of under half its size.
 
+constexpr size_t kLargeSegment = 64 << 20;
 constexpr size_t kAnySize = std::numeric_limits<size_t>::max();
 
 size_t round_up(size_t size, size_t unit) {
@@ -48,7 +49,7 @@ Block* BlockCache::allocate(PoolId pool, c10::Stream stream, size_t requested) {
   FreeList& list = free_list(pool, stream, requested <= kLargestSmallBlock);
   if (requested > capacity_) throw_out_of_memory(list, requested, stack);
   const size_t size = round_up(requested, kBlockUnit);
-  Block* block = take_best_fit(list, size);
+  Block* block = take_best_fit(list, size, /*spares_large=*/true);
   if (block == nullptr) block = grow(list, size, stack);
   if (block == nullptr) throw_out_of_memory(list, requested, stack);
 
@@ -189,8 +190,12 @@ FreeList& BlockCache::free_list(PoolId pool, c10::Stream stream, bool is_small) 
   return free_lists_.emplace(key, FreeList{pool, stream, is_small}).first->second;
 }
 
-Block* BlockCache::take_best_fit(FreeList& list, size_t size) {
-  const auto found = list.blocks.lower_bound(size);
+Block* BlockCache::take_best_fit(FreeList& list, size_t size, bool spares_large) {
+  // A small piece that lives long would keep a large segment from the tensors that it was made for.
+  const auto may_take = [&](const Block* block) {
+    return !spares_large || block->segment->size <= std::max(kLargeSegment, 3 * size);
+  };
+  const auto found = std::find_if(list.blocks.lower_bound(size), list.blocks.end(), may_take);
   if (found == list.blocks.end()) return nullptr;
   Block* block = *found;
   erase_free(block);
@@ -203,9 +208,10 @@ Block* BlockCache::grow(FreeList& list, size_t size, const Stack& stack) {
   const size_t needed = round_up(size, kSegmentUnit);
   const size_t ever_needed = std::max(most_ever_active_, ledger_.active_bytes() + size);
   const auto would_exceed = [&](double factor) {
-    return ledger_.reserved_bytes() + needed > factor * ever_needed + 4 * kSharedSegment;
+    return ledger_.reserved_bytes() + needed >
+           std::max<double>(factor * ever_needed, 4 * kSharedSegment);
   };
-  if (would_exceed(1.5)) release_segments(/*smaller_than=*/needed);
+  if (would_exceed(1.2)) release_segments(/*smaller_than=*/needed);
   if (would_exceed(3)) release_segments(kAnySize);
 
   const size_t preferred = !list.is_small && size < kSharedSegment / 2 ? kSharedSegment : needed;
@@ -213,7 +219,7 @@ Block* BlockCache::grow(FreeList& list, size_t size, const Stack& stack) {
 
   ledger_.retried();
   recycle_finished(/*wait=*/true);
-  if (Block* block = take_best_fit(list, size)) return block;
+  if (Block* block = take_best_fit(list, size, /*spares_large=*/false)) return block;
   release_segments(kAnySize);
   return add_segment(list, needed, stack);
 }

@@ -65,7 +65,7 @@ class BlockCache {
   size_t limit() const { return static_cast<size_t>(fraction_ * capacity_); }
   Block* find_block(const void* address);
   FreeList& free_list(PoolId pool, c10::Stream stream, bool is_small);
-  Block* take_best_fit(FreeList& list, size_t size);
+  Block* take_best_fit(FreeList& list, size_t size, bool spares_large);
   Block* grow(FreeList& list, size_t size, const Stack& stack);
   Block* add_segment(FreeList& list, size_t size, const Stack& stack);
   void release_segments(size_t smaller_than);

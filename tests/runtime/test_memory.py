@@ -83,7 +83,18 @@ def test_random_allocations_never_overlap_and_the_books_balance():
 def test_growing_sizes_do_not_fill_the_cache():
     for size in range(20, 200, 2):
         allocate(size * MiB)
-    assert mydev.max_memory_reserved() <= 1.5 * 200 * MiB + 80 * MiB
+    assert mydev.max_memory_reserved() <= 1.2 * 200 * MiB
+
+
+def test_a_small_tensor_leaves_a_large_segment_whole_unless_memory_is_short():
+    address = allocate(90 * MiB).data_ptr()
+    small = allocate(25 * MiB)
+    assert allocate(90 * MiB).data_ptr() == address
+    mydev.set_per_process_memory_fraction(mydev.memory_reserved() / mydev.mem_get_info()[1])
+    try:
+        assert allocate(len(small)).data_ptr() == address
+    finally:
+        mydev.set_per_process_memory_fraction(1.0)
 
 
 def test_freed_block_goes_only_to_its_own_stream():

@@ -93,10 +93,11 @@ void forward_tile(const Problem<A>& p, const typename Tiling<A>::Tile tile, Tota
   // Only the first sweep reads memory; the later ones find the tile in cache.
   const Vec<A> max = tiling.template max<T>(tile, x);
   const int64_t next_tile = tile.rows * x.row_stride;
-  const Vec<A> sum = tiling.sum(tile, [=](int64_t step, int count) __attribute__((always_inline)) {
-    __builtin_prefetch(x.data + next_tile + step * x.step_stride, 0, 2);
-    return exp_nonpositive<A>(first_lanes<A>(x.template load<T>(step, count) - max, count, 0));
-  });
+  const Vec<A> sum =
+      tiling.sum_exp(tile, [=](int64_t step, int count) __attribute__((always_inline)) {
+        __builtin_prefetch(x.data + next_tile + step * x.step_stride, 0, 2);
+        return x.template load<T>(step, count) - max;
+      });
   Vec<A> dense_mass{}, dense_dot{};
   if (p.has_dense_part) {
     dense_mass = tiling.sum(tile, [=](int64_t step, int count) __attribute__((always_inline)) {
@@ -197,12 +198,15 @@ void backward_tile(const Problem<A>& p, const typename Tiling<A>::Tile tile) {
 
   const Strip<A> grad = tiling.strip(p.grad_logits, tile);
   if (!grad) return;
-  const bool has_dense_part = p.has_dense_part;
-  tiling.sweep(tile, [=](int64_t step, int count) __attribute__((always_inline)) {
-    Vec<A> v = g_mass * exp_nonpositive<A>(log_softmax(step, count));
-    if (has_dense_part) v -= g * q.dense(step, count);
-    grad.template store<T>(step, count, v);
-  });
+  const auto write = [&](auto has_dense_part) __attribute__((always_inline)) {
+    tiling.sweep_exp(tile, 0, tiling.steps(), log_softmax,
+                     [=](int64_t step, int count, Vec<A> softmax) __attribute__((always_inline)) {
+                       Vec<A> v = g_mass * softmax;
+                       if (has_dense_part) v -= g * q.dense(step, count);
+                       grad.template store<T>(step, count, v);
+                     });
+  };
+  p.has_dense_part ? write(std::true_type()) : write(std::false_type());
   if (!p.has_indices) return;
 
   // The spike's element is computed afresh, so that it is rounded to T only once.

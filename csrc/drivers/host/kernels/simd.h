@@ -69,6 +69,12 @@ A fold(V v, Combine combine) {
   }
 }
 
+template <int kCount, class Body>
+[[gnu::always_inline]] inline void unrolled(const Body& body) {
+#pragma GCC unroll 8
+  for (int i = 0; i < kCount; ++i) body(i);
+}
+
 template <class A>
 [[gnu::always_inline]] constexpr A inverse_factorial(int n) {
   double factorial = 1;
@@ -78,8 +84,9 @@ template <class A>
 }
 
 // e^x for x <= 0, to about an ulp. NaN stays NaN, and what would be denormal becomes 0.
-template <class A>
-[[gnu::always_inline]] inline Vec<A> exp_nonpositive(Vec<A> x) {
+// It is one long chain of dependent operations, so several vectors take each stage together.
+template <class A, int kCount>
+[[gnu::always_inline]] inline void exp_nonpositive(Vec<A> (&x)[kCount]) {
   constexpr bool kSingle = std::is_same_v<A, float>;
   constexpr int kMantissaBits = std::numeric_limits<A>::digits - 1;
   constexpr int kDegree = kSingle ? 7 : 13;
@@ -92,25 +99,23 @@ template <class A>
       A{1.5} * (int64_t{1} << kMantissaBits) + (std::numeric_limits<A>::max_exponent - 1);
 
   // e^x = 2^n * e^r, where |r| <= ln 2 / 2 is small enough for a Taylor series.
-  const auto underflows = x < kLowest;
-  x = maximum(splat(kLowest), x);
-  const Vec<A> rounded = x * A(1.4426950408889634) + kRound;
-  const Vec<A> n = rounded - kRound;
-  const Vec<A> r = x - n * kLn2High - n * kLn2Low;
-
-  // The odd and the even terms are two chains, which the processor runs side by side.
-  const Vec<A> square = r * r;
-  Vec<A> odd = splat(inverse_factorial<A>(kDegree)),
-         even = splat(inverse_factorial<A>(kDegree - 1));
-#pragma GCC unroll 8
-  for (int k = kDegree - 2; k >= 3; k -= 2) {
-    odd = odd * square + inverse_factorial<A>(k);
-    even = even * square + inverse_factorial<A>(k - 1);
-  }
-  const Vec<A> series = (odd * r + even) * square + r + 1;
   using Bits = Vec<std::make_unsigned_t<IntegerLike<A>>>;
-  const auto power = std::bit_cast<Vec<A>>(std::bit_cast<Bits>(rounded) << kMantissaBits);
-  return underflows ? Vec<A>{} : series * power;
+  Vec<A> r[kCount], series[kCount];
+  unrolled<kCount>([&](int i) __attribute__((always_inline)) {
+    const Vec<A> clamped = maximum(splat(kLowest), x[i]);
+    const Vec<A> rounded = clamped * A(1.4426950408889634) + kRound, n = rounded - kRound;
+    r[i] = clamped - n * kLn2High - n * kLn2Low;
+    const auto power = std::bit_cast<Vec<A>>(std::bit_cast<Bits>(rounded) << kMantissaBits);
+    x[i] = x[i] < kLowest ? Vec<A>{} : power;
+    series[i] = splat(inverse_factorial<A>(kDegree));
+  });
+#pragma GCC unroll 16
+  for (int k = kDegree - 1; k >= 0; --k) {
+    unrolled<kCount>([&](int i) __attribute__((always_inline)) {
+      series[i] = series[i] * r[i] + inverse_factorial<A>(k);
+    });
+  }
+  unrolled<kCount>([&](int i) __attribute__((always_inline)) { x[i] *= series[i]; });
 }
 
 }  // namespace host::MYDEV_ISA

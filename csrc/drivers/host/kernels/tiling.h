@@ -66,7 +66,7 @@ struct Strip {
     if (lane_stride == sizeof(T) && count == kLanes<A>) [[likely]] {
       return load_vector<A>(reinterpret_cast<const T*>(first));
     }
-    return gather<T>(first, count);
+    return gather<T>(first, lane_stride, count);
   }
 
   template <class T>
@@ -81,7 +81,9 @@ struct Strip {
   }
 
   [[gnu::always_inline]] Vec<A> load_any(int64_t step, int count) const {
-    return with_type(dtype, [&](auto tag) { return load<decltype(tag)>(step, count); });
+    return with_type(dtype, [&](auto tag) __attribute__((always_inline)) {
+      return load<decltype(tag)>(step, count);
+    });
   }
 
   void store_any(int64_t step, int count, Vec<A> v) const {
@@ -104,7 +106,7 @@ struct Strip {
 
  private:
   template <class T>
-  Vec<A> gather(const char* first, int count) const {
+  static Vec<A> gather(const char* first, int64_t lane_stride, int count) {
     if (lane_stride == 0) return splat(load_scalar<A>(reinterpret_cast<const T*>(first)));
     T values[kLanes<A>] = {};
     for (int i = 0; i < count; ++i)
@@ -172,11 +174,10 @@ class Tiling {
   // Calls body(step, count) for steps [begin, end), where `count` lanes are in use.
   template <class Body>
   [[gnu::always_inline]] void sweep(const Tile& tile, int64_t begin, int64_t end, Body body) const {
-    const int64_t all_lanes =
-        across_rows_ ? (tile.rows == kLanes<A> ? end : 0) : columns_ / kLanes<A>;
     const int rest = across_rows_ ? tile.rows : columns_ % kLanes<A>;
+    const int64_t whole = std::min(whole_steps(tile), end);
     int64_t step = begin;
-    for (; step < std::min(all_lanes, end); ++step) body(step, kLanes<A>);
+    for (; step < whole; ++step) body(step, kLanes<A>);
     for (; step < end; ++step) body(step, rest);
   }
 
@@ -185,21 +186,46 @@ class Tiling {
     sweep(tile, 0, steps(), body);
   }
 
-  // Lane i of the result is the sum of term(step, count) over row i. Summing in blocks keeps the
-  // rounding error of a long row small.
+  // As sweep(), calling use(step, count, e^exponent(step, count)) for an exponent of at most 0.
+  template <class Exponent, class Use>
+  [[gnu::always_inline]] void sweep_exp(const Tile& tile, int64_t begin, int64_t end,
+                                        Exponent exponent, Use use) const {
+    constexpr int kTogether = 4;
+    for (const int64_t last = std::min(whole_steps(tile), end) - kTogether; begin <= last;
+         begin += kTogether) {
+      Vec<A> x[kTogether];
+      unrolled<kTogether>(
+          [&](int i) __attribute__((always_inline)) { x[i] = exponent(begin + i, kLanes<A>); });
+      exp_nonpositive<A>(x);
+      unrolled<kTogether>([&](int i)
+                              __attribute__((always_inline)) { use(begin + i, kLanes<A>, x[i]); });
+    }
+    sweep(tile, begin, end, [&](int64_t step, int count) __attribute__((always_inline)) {
+      Vec<A> x[] = {first_lanes<A>(exponent(step, count), count, 0)};
+      exp_nonpositive<A>(x);
+      use(step, count, x[0]);
+    });
+  }
+
+  // Lane i of the result is the sum of term(step, count) over row i.
   template <class Term>
   [[gnu::always_inline]] Vec<A> sum(const Tile& tile, Term term) const {
-    constexpr int64_t kBlock = 128;
-    Vec<A> total{};
-    for (int64_t begin = 0; begin < steps(); begin += kBlock) {
-      Vec<A> block{};
-      sweep(tile, begin, std::min(begin + kBlock, steps()),
-            [&](int64_t step, int count) __attribute__((always_inline)) {
-              block += first_lanes<A>(term(step, count), count, 0);
-            });
-      total += block;
-    }
-    return across_rows_ ? total : splat(fold<A>(total, [](auto a, auto b) { return a + b; }));
+    return sum_in_blocks(
+        [&](int64_t begin, int64_t end, Vec<A>& block) __attribute__((always_inline)) {
+          sweep(tile, begin, end, [&](int64_t step, int count) __attribute__((always_inline)) {
+            block += first_lanes<A>(term(step, count), count, 0);
+          });
+        });
+  }
+
+  template <class Exponent>
+  [[gnu::always_inline]] Vec<A> sum_exp(const Tile& tile, Exponent exponent) const {
+    return sum_in_blocks([&](int64_t begin, int64_t end,
+                             Vec<A>& block) __attribute__((always_inline)) {
+      sweep_exp(tile, begin, end, exponent,
+                [&](int64_t, int count, Vec<A> power)
+                    __attribute__((always_inline)) { block += first_lanes<A>(power, count, 0); });
+    });
   }
 
   // Lane i of the result is the largest value of row i.
@@ -231,6 +257,24 @@ class Tiling {
 
  private:
   int rows_per_tile() const { return across_rows_ ? kLanes<A> : 1; }
+
+  // How many steps, from the first, use all lanes.
+  int64_t whole_steps(const Tile& tile) const {
+    return across_rows_ ? (tile.rows == kLanes<A> ? columns_ : 0) : columns_ / kLanes<A>;
+  }
+
+  // Summing in blocks keeps the rounding error of a long row small.
+  template <class AddSteps>
+  [[gnu::always_inline]] Vec<A> sum_in_blocks(AddSteps add_steps) const {
+    constexpr int64_t kBlock = 128;
+    Vec<A> total{};
+    for (int64_t begin = 0; begin < steps(); begin += kBlock) {
+      Vec<A> block{};
+      add_steps(begin, std::min(begin + kBlock, steps()), block);
+      total += block;
+    }
+    return across_rows_ ? total : splat(fold<A>(total, [](auto a, auto b) { return a + b; }));
+  }
 
   void merge_with_previous(size_t dim, std::initializer_list<Matrix*> matrices) {
     const auto adjoins = [&](const Matrix* matrix) {
