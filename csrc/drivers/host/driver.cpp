@@ -142,10 +142,8 @@ void kernel_launch(MydevStream stream, MydevKernel kernel, const MydevOperand* o
   for (size_t i = 0; i < operand_count; ++i) {
     const MydevOperand& given = operands[i];
     if (given.dtype == MYDEV_ABSENT) continue;
-    arguments.operands[i] = {address(given.data),
-                             given.dtype,
-                             {given.sizes, given.sizes + given.ndim},
-                             {given.strides, given.strides + given.ndim}};
+    arguments.operands[i] = {address(given.data), given.dtype, Dims(given.sizes, given.ndim),
+                             Dims(given.strides, given.ndim)};
   }
   size_t bytes = sizeof(float);
   for (const int64_t size : arguments.operands[0].sizes) bytes *= size;

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "driver/mydev_driver.h"
+#include "drivers/host/dims.h"
 
 namespace host {
 
@@ -11,8 +12,7 @@ namespace host {
 struct Operand {
   char* data = nullptr;
   MydevDtype dtype = MYDEV_ABSENT;
-  std::vector<int64_t> sizes;
-  std::vector<int64_t> strides;
+  Dims sizes, strides;
 };
 
 struct Arguments {

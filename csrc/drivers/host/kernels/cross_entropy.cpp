@@ -7,6 +7,7 @@
 // spike at the class index, which is one scalar a row.
 
 #include <cmath>
+#include <optional>
 #include <string>
 
 #include "driver/mydev_kernels.h"
@@ -78,6 +79,33 @@ struct Coefficients {
   A kept, spread;
 };
 
+// The class indices of a tile's rows, with a lane for each.
+template <class T, class A>
+struct Spikes {
+  [[gnu::always_inline]] Spikes(const Problem<A>& p, const typename Tiling<A>::Tile& tile,
+                                const Coefficients<A>& q, const Strip<A>& x) {
+    A weights[kLanes<A>] = {}, logits[kLanes<A>] = {}, ignored[kLanes<A>] = {};
+    for (int row = tile.rows - 1; row >= 0; --row) {
+      const int64_t index = q.class_index(row);
+      const bool counts = p.is_class(index) && index != p.ignore_index;
+      if (!counts && index != p.ignore_index) bad_row = row;
+      columns[row] = counts ? index : -1;
+      ignored[row] = index == p.ignore_index;
+      // A bad index spoils its row.
+      weights[row] = counts ? q.class_weight(index) : ignored[row] ? 0 : NAN;
+      logits[row] = load_scalar<A>(x.template at<T>(row, counts ? index : 0));
+    }
+    weight = p.tiling.by_row(tile, [&](int row) { return weights[row]; });
+    logit = p.tiling.by_row(tile, [&](int row) { return logits[row]; });
+    is_ignored = p.tiling.by_row(tile, [&](int row) { return ignored[row]; }) != 0;
+  }
+
+  Vec<A> weight, logit;
+  Vec<IntegerLike<A>> is_ignored;
+  int64_t columns[kLanes<A>] = {};  // -1 where a row has no spike.
+  int bad_row = -1;                 // The first whose index is out of range.
+};
+
 struct Totals {
   double loss = 0;
   double divisor = 0;
@@ -93,48 +121,45 @@ void forward_tile(const Problem<A>& p, const typename Tiling<A>::Tile tile, Tota
   // Only the first sweep reads memory; the later ones find the tile in cache.
   const Vec<A> max = tiling.template max<T>(tile, x);
   const int64_t next_tile = tile.rows * x.row_stride;
-  const Vec<A> sum =
-      tiling.sum_exp(tile, [=](int64_t step, int count) __attribute__((always_inline)) {
-        __builtin_prefetch(x.data + next_tile + step * x.step_stride, 0, 2);
-        return x.template load<T>(step, count) - max;
-      });
+  const Vec<A> sum = tiling.sum_exp(tile, [=](int64_t step, int count) HOST_INLINE {
+    __builtin_prefetch(x.data + next_tile + step * x.step_stride, 0, 2);
+    return x.template load<T>(step, count) - max;
+  });
   Vec<A> dense_mass{}, dense_dot{};
   if (p.has_dense_part) {
-    dense_mass = tiling.sum(tile, [=](int64_t step, int count) __attribute__((always_inline)) {
-      return q.dense(step, count);
-    });
-    dense_dot = tiling.sum(tile, [=](int64_t step, int count) __attribute__((always_inline)) {
+    dense_mass =
+        tiling.sum(tile, [=](int64_t step, int count) HOST_INLINE { return q.dense(step, count); });
+    dense_dot = tiling.sum(tile, [=](int64_t step, int count) HOST_INLINE {
       return q.dense(step, count) * (x.template load<T>(step, count) - max);
     });
   }
 
-  const Strip<A> state = tiling.strip(p.state, tile), losses = tiling.strip(p.loss, tile);
-  for (int row = 0; row < tile.rows; ++row) {
-    const A log_sum = std::log(sum[row]);
-    A mass = dense_mass[row], loss = mass * log_sum - dense_dot[row], count = 1;
-    if (p.has_indices) {
-      const int64_t index = q.class_index(row);
-      if (index == p.ignore_index) {
-        mass = loss = count = 0;
-      } else if (p.is_class(index)) {
-        count = q.class_weight(index);
-        mass += p.kept * count;
-        loss += p.kept * count * (log_sum - (x.get(row, index) - max[row]));
-      } else {
-        mass = loss = std::numeric_limits<A>::quiet_NaN();
-        if (totals.bad_target.empty()) {
-          totals.bad_target =
-              std::to_string(index) + " at row " + std::to_string(tiling.row_number(tile, row));
-        }
-      }
+  const Vec<A> log_sum = log_from_one<A>(sum);
+  Vec<A> mass = dense_mass, loss = mass * log_sum - dense_dot, count = splat<A>(1);
+  if (p.has_indices) {
+    const Spikes<T, A> spikes(p, tile, q, x);
+    count = spikes.weight;
+    mass = spikes.is_ignored ? Vec<A>{} : mass + p.kept * count;
+    loss = spikes.is_ignored ? Vec<A>{} : loss + p.kept * count * (log_sum - (spikes.logit - max));
+    if (spikes.bad_row >= 0 && totals.bad_target.empty()) {
+      totals.bad_target = std::to_string(q.class_index(spikes.bad_row)) + " at row " +
+                          std::to_string(tiling.row_number(tile, spikes.bad_row));
     }
-    *state.template at<A>(row, kMax) = max[row];
-    *state.template at<A>(row, kLogSum) = log_sum;
-    *state.template at<A>(row, kMass) = mass;
-    if (p.reduction == MYDEV_REDUCE_NONE) losses.set(row, 0, loss);
-    totals.loss += loss;
-    totals.divisor += count;
   }
+
+  const Strip<A> state = tiling.strip(p.state, tile), losses = tiling.strip(p.loss, tile);
+  tiling.store_column(tile, state, kMax, max);
+  tiling.store_column(tile, state, kLogSum, log_sum);
+  tiling.store_column(tile, state, kMass, mass);
+  double total_loss = 0, total_count = 0;
+  for (int row = 0; row < tile.rows; ++row) {
+    total_loss += loss[row];
+    total_count += count[row];
+  }
+  totals.loss += total_loss;
+  totals.divisor += total_count;
+  if (p.reduction != MYDEV_REDUCE_NONE) return;
+  for (int row = 0; row < tile.rows; ++row) losses.set(row, 0, loss[row]);
 }
 
 template <class T, class A = Accumulator<T>>
@@ -176,17 +201,16 @@ void backward_tile(const Problem<A>& p, const typename Tiling<A>::Tile tile) {
   const Strip<A> grad_loss = tiling.strip(p.loss, tile);
   const Coefficients<A> q(p, tile);
 
-  const auto is_ignored = [&](int row) {
-    return p.has_indices && q.class_index(row) == p.ignore_index;
-  };
-  const auto saved = [&](State which) {
-    return tiling.by_row(tile, [&](int row) { return *state.template at<A>(row, which); });
-  };
-  const Vec<A> max = saved(kMax), log_sum = saved(kLogSum);
-  const Vec<A> g = tiling.by_row(
-      tile, [&](int row) { return is_ignored(row) ? 0 : grad_loss.get(row) / *p.divisor; });
-  const Vec<A> g_mass = g * saved(kMass);
-  const auto log_softmax = [=](int64_t step, int count) __attribute__((always_inline)) {
+  const Vec<A> max = tiling.load_column(tile, state, kMax);
+  const Vec<A> log_sum = tiling.load_column(tile, state, kLogSum);
+  Vec<A> g = grad_loss.row_stride == 0
+                 ? splat(grad_loss.get(0))
+                 : tiling.by_row(tile, [&](int row) { return grad_loss.get(row); });
+  g /= *p.divisor;
+  std::optional<Spikes<T, A>> spikes;
+  if (p.has_indices) g = spikes.emplace(p, tile, q, x).is_ignored ? Vec<A>{} : g;
+  const Vec<A> g_mass = g * tiling.load_column(tile, state, kMass);
+  const auto log_softmax = [=](int64_t step, int count) HOST_INLINE {
     return first_lanes<A>(x.template load<T>(step, count) - max - log_sum, count, 0);
   };
 
@@ -198,24 +222,24 @@ void backward_tile(const Problem<A>& p, const typename Tiling<A>::Tile tile) {
 
   const Strip<A> grad = tiling.strip(p.grad_logits, tile);
   if (!grad) return;
-  const auto write = [&](auto has_dense_part) __attribute__((always_inline)) {
+  const auto write = [&](auto has_dense_part) HOST_INLINE {
     tiling.sweep_exp(tile, 0, tiling.steps(), log_softmax,
-                     [=](int64_t step, int count, Vec<A> softmax) __attribute__((always_inline)) {
+                     [=](int64_t step, int count, Vec<A> softmax) HOST_INLINE {
                        Vec<A> v = g_mass * softmax;
                        if (has_dense_part) v -= g * q.dense(step, count);
                        grad.template store<T>(step, count, v);
                      });
   };
   p.has_dense_part ? write(std::true_type()) : write(std::false_type());
-  if (!p.has_indices) return;
+  if (!spikes) return;
 
   // The spike's element is computed afresh, so that it is rounded to T only once.
+  Vec<A> softmax[] = {spikes->logit - max - log_sum};
+  exp_nonpositive<A>(softmax);
+  const Vec<A> v = g_mass * softmax[0] - g * (spikes->weight * (p.kept + p.spread));
   for (int row = 0; row < tile.rows; ++row) {
-    const int64_t index = q.class_index(row);
-    if (is_ignored(row) || !p.is_class(index)) continue;
-    const A softmax = std::exp(x.get(row, index) - max[row] - log_sum[row]);
-    const A coefficient = q.class_weight(index) * (p.kept + p.spread);
-    grad.set(row, index, g_mass[row] * softmax - g[row] * coefficient);
+    const int64_t column = spikes->columns[row];
+    if (column >= 0) store_scalar<A>(grad.template at<T>(row, column), v[row]);
   }
 }
 

@@ -42,10 +42,9 @@ void random_mask(const Arguments& arguments) {
   const uint64_t key = *reinterpret_cast<const uint64_t*>(arguments.operands[0].data);
   char* const mask = arguments.operands[1].data;
   const auto threshold = static_cast<uint32_t>(arguments.scalars[0].real * 0x1p32);
-  Words lanes{};
-  for (int i = 0; i < kLanes<uint32_t>; ++i) lanes[i] = i;
+  const Words lanes = from_lanes<uint32_t>([](int i) { return i; });
 
-  const auto fill_group = [=](int64_t first, int count) __attribute__((always_inline)) {
+  const auto fill_group = [=](int64_t first, int count) HOST_INLINE {
     uint32_t bits[kGroup];
 #pragma GCC unroll 4
     for (int i = 0; i < kGroup / 2; i += kLanes<uint32_t>) {
@@ -69,7 +68,7 @@ void masked_scale(const Arguments& arguments) {
   auto* const output = reinterpret_cast<T*>(arguments.operands[2].data);
   const auto scale = static_cast<A>(arguments.scalars[0].real);
 
-  const auto scale_group = [=](int64_t first, int count) __attribute__((always_inline)) {
+  const auto scale_group = [=](int64_t first, int count) HOST_INLINE {
     uint8_t kept[kGroup] = {};
     A factors[kGroup];
     std::memcpy(kept, mask + first, count);

@@ -2,7 +2,6 @@
 // a window of its own, and selects. Every plane has the same windows, so they are listed once.
 
 #include <algorithm>
-#include <utility>
 
 #include "driver/mydev_kernels.h"
 #include "drivers/host/kernels/dtypes.h"
@@ -45,10 +44,8 @@ void pool(const T* plane, const Vec<IntegerLike<A>>* positions, int64_t steps, i
     Vec<A> most = splat(-std::numeric_limits<A>::infinity());
     Vec<IntegerLike<A>> where = *positions;
     for (int64_t step = 0; step < steps; ++step, ++positions) {
-      const Vec<A> values = [&]<size_t... kLane>(std::index_sequence<kLane...>) {
-        const auto* lanes = reinterpret_cast<const IntegerLike<A>*>(positions);
-        return Vec<A>{load_scalar<A>(plane + lanes[kLane])...};
-      }(std::make_index_sequence<kLanes<A>>());
+      const auto* lanes = reinterpret_cast<const IntegerLike<A>*>(positions);
+      const Vec<A> values = from_lanes<A>([&](int i) { return load_scalar<A>(plane + lanes[i]); });
       const auto wins = (values > most) | (values != values);
       most = wins ? values : most;
       where = wins ? *positions : where;

@@ -12,10 +12,14 @@
 #include <cstring>
 #include <limits>
 #include <type_traits>
+#include <utility>
 
 #ifdef __AVX2__
 #include <immintrin.h>
 #endif
+
+// For lambdas in hot loops, which must not be left as calls.
+#define HOST_INLINE __attribute__((always_inline))
 
 namespace host::MYDEV_ISA {
 
@@ -43,12 +47,19 @@ Vec<A> splat(A value) {
   return value - Vec<A>{};
 }
 
+// Lane i is value(i). Going through an array would stall the load behind the stores.
+template <class A, class Value>
+[[gnu::always_inline]] inline Vec<A> from_lanes(const Value& value) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) HOST_INLINE {
+    return Vec<A>{static_cast<A>(value(kLane))...};
+  }(std::make_integer_sequence<int, kLanes<A>>());
+}
+
 // Replaces the lanes from `count` on.
 template <class A>
-Vec<A> first_lanes(Vec<A> v, int count, A rest) {
+[[gnu::always_inline]] inline Vec<A> first_lanes(Vec<A> v, int count, A rest) {
   if (count == kLanes<A>) return v;
-  Vec<IntegerLike<A>> lane{};
-  for (int i = 0; i < kLanes<A>; ++i) lane[i] = i;
+  const auto lane = from_lanes<IntegerLike<A>>([](int i) { return i; });
   return lane < count ? v : splat(rest);
 }
 
@@ -101,7 +112,7 @@ template <class A, int kCount>
   // e^x = 2^n * e^r, where |r| <= ln 2 / 2 is small enough for a Taylor series.
   using Bits = Vec<std::make_unsigned_t<IntegerLike<A>>>;
   Vec<A> r[kCount], series[kCount];
-  unrolled<kCount>([&](int i) __attribute__((always_inline)) {
+  unrolled<kCount>([&](int i) HOST_INLINE {
     const Vec<A> clamped = maximum(splat(kLowest), x[i]);
     const Vec<A> rounded = clamped * A(1.4426950408889634) + kRound, n = rounded - kRound;
     r[i] = clamped - n * kLn2High - n * kLn2Low;
@@ -111,11 +122,28 @@ template <class A, int kCount>
   });
 #pragma GCC unroll 16
   for (int k = kDegree - 1; k >= 0; --k) {
-    unrolled<kCount>([&](int i) __attribute__((always_inline)) {
-      series[i] = series[i] * r[i] + inverse_factorial<A>(k);
-    });
+    unrolled<kCount>([&](int i)
+                         HOST_INLINE { series[i] = series[i] * r[i] + inverse_factorial<A>(k); });
   }
-  unrolled<kCount>([&](int i) __attribute__((always_inline)) { x[i] *= series[i]; });
+  unrolled<kCount>([&](int i) HOST_INLINE { x[i] *= series[i]; });
+}
+
+// ln x for a finite x >= 1, to about an ulp. NaN stays NaN.
+template <class A>
+Vec<A> log_from_one(Vec<A> x) {
+  using Bits = Vec<IntegerLike<A>>;
+  constexpr int kMantissaBits = std::numeric_limits<A>::digits - 1;
+  constexpr int kLastOdd = std::is_same_v<A, float> ? 9 : 21;
+  // x = 2^n * m with m from sqrt(1/2) to sqrt(2), and ln m = 2 atanh(s) for a small s.
+  const Bits bits = std::bit_cast<Bits>(x);
+  const Bits n = (bits - std::bit_cast<IntegerLike<A>>(A(0.7071067811865476))) >> kMantissaBits;
+  const auto m = std::bit_cast<Vec<A>>(bits - (n << kMantissaBits));
+  const Vec<A> s = (m - 1) / (m + 1), square = s * s;
+  Vec<A> series{};
+#pragma GCC unroll 16
+  for (int k = kLastOdd; k >= 3; k -= 2) series = (series + A{2} / k) * square;
+  const Vec<A> whole = __builtin_convertvector(n, Vec<A>) * A(0.6931471805599453);
+  return x == x ? whole + (s * series + 2 * s) : x;
 }
 
 }  // namespace host::MYDEV_ISA

@@ -9,111 +9,9 @@
 #include <initializer_list>
 #include <vector>
 
-#include "drivers/host/kernels/dtypes.h"
+#include "drivers/host/kernels/matrix.h"
 
 namespace host::MYDEV_ISA {
-
-// An operand whose rows are indexed by several dimensions. Strides are in bytes.
-struct Matrix {
-  char* data;
-  MydevDtype dtype;
-  std::vector<int64_t> row_strides;
-  int64_t column_stride;
-
-  // Dimension 1 holds the columns.
-  static Matrix of(const Operand& operand) {
-    Matrix matrix = per_row(operand);
-    if (matrix) {
-      matrix.column_stride = matrix.row_strides[1];
-      matrix.row_strides.erase(matrix.row_strides.begin() + 1);
-    }
-    return matrix;
-  }
-
-  // One value a row; a 0-d operand gives every row the same.
-  static Matrix per_row(const Operand& operand) {
-    Matrix matrix{operand.data, operand.dtype, operand.strides, 0};
-    for (int64_t& stride : matrix.row_strides) stride *= item_size(operand.dtype);
-    return matrix;
-  }
-
-  static Matrix per_column(const Operand& operand) {
-    const int64_t stride = operand.data ? operand.strides[0] * item_size(operand.dtype) : 0;
-    return {operand.data, operand.dtype, {}, stride};
-  }
-
-  static int64_t item_size(MydevDtype dtype) {
-    if (dtype == MYDEV_INT64) return 8;
-    return with_type(dtype, [](auto value) { return int64_t{sizeof(value)}; });
-  }
-
-  explicit operator bool() const { return data != nullptr; }
-};
-
-// The part of a Matrix in one tile. The kernel gives T where it knows the dtype and speed counts.
-template <class A>
-struct Strip {
-  char* data;
-  MydevDtype dtype;
-  int64_t row_stride, column_stride, lane_stride, step_stride;
-
-  explicit operator bool() const { return data != nullptr; }
-
-  // Lanes from `count` on hold no value of the operand.
-  template <class T>
-  [[gnu::always_inline]] Vec<A> load(int64_t step, int count) const {
-    const char* first = data + step * step_stride;
-    if (lane_stride == sizeof(T) && count == kLanes<A>) [[likely]] {
-      return load_vector<A>(reinterpret_cast<const T*>(first));
-    }
-    return gather<T>(first, lane_stride, count);
-  }
-
-  template <class T>
-  [[gnu::always_inline]] void store(int64_t step, int count, Vec<A> v) const {
-    char* first = data + step * step_stride;
-    if (lane_stride == sizeof(T) && count == kLanes<A>) [[likely]] {
-      return store_vector<A>(reinterpret_cast<T*>(first), v);
-    }
-    T values[kLanes<A>];
-    store_vector<A>(values, v);
-    for (int i = 0; i < count; ++i) *reinterpret_cast<T*>(first + i * lane_stride) = values[i];
-  }
-
-  [[gnu::always_inline]] Vec<A> load_any(int64_t step, int count) const {
-    return with_type(dtype, [&](auto tag) __attribute__((always_inline)) {
-      return load<decltype(tag)>(step, count);
-    });
-  }
-
-  void store_any(int64_t step, int count, Vec<A> v) const {
-    with_type(dtype, [&](auto tag) { store<decltype(tag)>(step, count, v); });
-  }
-
-  template <class T>
-  T* at(int row, int64_t column = 0) const {
-    return reinterpret_cast<T*>(data + row * row_stride + column * column_stride);
-  }
-
-  A get(int row, int64_t column = 0) const {
-    return with_type(dtype,
-                     [&](auto tag) { return load_scalar<A>(at<decltype(tag)>(row, column)); });
-  }
-
-  void set(int row, int64_t column, A value) const {
-    with_type(dtype, [&](auto tag) { store_scalar(at<decltype(tag)>(row, column), value); });
-  }
-
- private:
-  template <class T>
-  static Vec<A> gather(const char* first, int64_t lane_stride, int count) {
-    if (lane_stride == 0) return splat(load_scalar<A>(reinterpret_cast<const T*>(first)));
-    T values[kLanes<A>] = {};
-    for (int i = 0; i < count; ++i)
-      values[i] = *reinterpret_cast<const T*>(first + i * lane_stride);
-    return load_vector<A>(values);
-  }
-};
 
 template <class A>
 class Tiling {
@@ -126,15 +24,15 @@ class Tiling {
 
   // `shape` has the columns in dimension 1. The first matrix decides the kind of tile, and all get
   // their row dimensions merged where every one of them allows it.
-  Tiling(const std::vector<int64_t>& shape, std::initializer_list<Matrix*> matrices)
+  Tiling(const Dims& shape, std::initializer_list<Matrix*> matrices)
       : columns_(shape[1]), sizes_(shape) {
-    sizes_.erase(sizes_.begin() + 1);
-    for (Matrix* matrix : matrices) matrix->row_strides.resize(sizes_.size());
+    sizes_.erase(1);
+    for (Matrix* matrix : matrices) matrix->row_strides.extend_to(sizes_.size());
     for (size_t dim = sizes_.size() - 1; dim > 0; --dim) merge_with_previous(dim, matrices);
 
     const Matrix& first = **matrices.begin();
     const bool contiguous = first.column_stride == Matrix::item_size(first.dtype);
-    across_rows_ = sizes_.back() > 1 && (!contiguous || columns_ < 2 * kLanes<A>);
+    across_rows_ = sizes_.back() > 1 && (!contiguous || columns_ < kShortRow);
     tiles_per_outer_ = (sizes_.back() + rows_per_tile() - 1) / rows_per_tile();
     tiles_ = tiles_per_outer_;
     for (size_t dim = 0; dim + 1 < sizes_.size(); ++dim) tiles_ *= sizes_[dim];
@@ -159,14 +57,15 @@ class Tiling {
     return tile.outer * sizes_.back() + tile.inner + row;
   }
 
-  Strip<A> strip(const Matrix& matrix, const Tile& tile) const {
+  [[gnu::always_inline]] Strip<A> strip(const Matrix& matrix, const Tile& tile) const {
     if (!matrix) return {};
     const int64_t row = matrix.row_strides.back(), column = matrix.column_stride;
     char* data = matrix.data + tile.inner * row;
     int64_t outer = tile.outer;
-    for (size_t dim = sizes_.size() - 1; dim-- > 0; outer /= sizes_[dim]) {
+    for (size_t dim = sizes_.size() - 1; dim-- > 1; outer /= sizes_[dim]) {
       data += outer % sizes_[dim] * matrix.row_strides[dim];
     }
+    data += outer * matrix.row_strides[0];
     if (across_rows_) return {data, matrix.dtype, row, column, row, column};
     return {data, matrix.dtype, row, column, column, column * kLanes<A>};
   }
@@ -194,13 +93,11 @@ class Tiling {
     for (const int64_t last = std::min(whole_steps(tile), end) - kTogether; begin <= last;
          begin += kTogether) {
       Vec<A> x[kTogether];
-      unrolled<kTogether>(
-          [&](int i) __attribute__((always_inline)) { x[i] = exponent(begin + i, kLanes<A>); });
+      unrolled<kTogether>([&](int i) HOST_INLINE { x[i] = exponent(begin + i, kLanes<A>); });
       exp_nonpositive<A>(x);
-      unrolled<kTogether>([&](int i)
-                              __attribute__((always_inline)) { use(begin + i, kLanes<A>, x[i]); });
+      unrolled<kTogether>([&](int i) HOST_INLINE { use(begin + i, kLanes<A>, x[i]); });
     }
-    sweep(tile, begin, end, [&](int64_t step, int count) __attribute__((always_inline)) {
+    sweep(tile, begin, end, [&](int64_t step, int count) HOST_INLINE {
       Vec<A> x[] = {first_lanes<A>(exponent(step, count), count, 0)};
       exp_nonpositive<A>(x);
       use(step, count, x[0]);
@@ -210,43 +107,49 @@ class Tiling {
   // Lane i of the result is the sum of term(step, count) over row i.
   template <class Term>
   [[gnu::always_inline]] Vec<A> sum(const Tile& tile, Term term) const {
-    return sum_in_blocks(
-        [&](int64_t begin, int64_t end, Vec<A>& block) __attribute__((always_inline)) {
-          sweep(tile, begin, end, [&](int64_t step, int count) __attribute__((always_inline)) {
-            block += first_lanes<A>(term(step, count), count, 0);
-          });
-        });
+    return sum_in_blocks([&](int64_t begin, int64_t end, Vec<A>& block) HOST_INLINE {
+      block = reduce(tile, begin, end, 0, term, [](Vec<A> a, Vec<A> b) { return a + b; });
+    });
   }
 
   template <class Exponent>
   [[gnu::always_inline]] Vec<A> sum_exp(const Tile& tile, Exponent exponent) const {
-    return sum_in_blocks([&](int64_t begin, int64_t end,
-                             Vec<A>& block) __attribute__((always_inline)) {
-      sweep_exp(tile, begin, end, exponent,
-                [&](int64_t, int count, Vec<A> power)
-                    __attribute__((always_inline)) { block += first_lanes<A>(power, count, 0); });
+    return sum_in_blocks([&](int64_t begin, int64_t end, Vec<A>& block) HOST_INLINE {
+      sweep_exp(tile, begin, end, exponent, [&](int64_t, int count, Vec<A> power) HOST_INLINE {
+        block += first_lanes<A>(power, count, 0);
+      });
     });
   }
 
-  // Lane i of the result is the largest value of row i.
+  // Lane i of the result is the largest value of row i, unless the row holds a NaN.
   template <class T>
   Vec<A> max(const Tile& tile, const Strip<A> strip) const {
-    constexpr A kLowest = -std::numeric_limits<A>::infinity();
-    Vec<A> most = splat(kLowest);
-    sweep(tile, [&](int64_t step, int count) __attribute__((always_inline)) {
-      most = maximum(first_lanes(strip.template load<T>(step, count), count, kLowest), most);
-    });
+    const auto value = [&](int64_t step, int count)
+                           HOST_INLINE { return strip.template load<T>(step, count); };
+    const Vec<A> most = reduce(tile, 0, steps(), -std::numeric_limits<A>::infinity(), value,
+                               [](Vec<A> a, Vec<A> b) { return maximum(a, b); });
     if (across_rows_) return most;
     return splat(fold<A>(most, [](auto a, auto b) { return maximum(a, b); }));
   }
 
   // Gives each lane value(row) of the row that it works on.
   template <class Value>
-  Vec<A> by_row(const Tile& tile, Value value) const {
+  [[gnu::always_inline]] Vec<A> by_row(const Tile& tile, Value value) const {
     if (!across_rows_) return splat<A>(value(0));
-    A values[kLanes<A>] = {};
-    for (int row = 0; row < tile.rows; ++row) values[row] = value(row);
-    return load_vector<A>(values);
+    return from_lanes<A>([&](int i) HOST_INLINE { return value(i < tile.rows ? i : 0); });
+  }
+
+  // One column of a strip, with each lane the value of its row.
+  [[gnu::always_inline]] Vec<A> load_column(const Tile& tile, const Strip<A>& strip,
+                                            int column) const {
+    if (across_rows_) return strip.template load<A>(column, tile.rows);
+    return splat(*strip.template at<A>(0, column));
+  }
+
+  [[gnu::always_inline]] void store_column(const Tile& tile, const Strip<A>& strip, int column,
+                                           Vec<A> v) const {
+    if (across_rows_) return strip.template store<A>(column, tile.rows, v);
+    *strip.template at<A>(0, column) = v[0];
   }
 
   // Adds up `partial`, one vector a step, into the value of one column.
@@ -256,11 +159,30 @@ class Tiling {
   }
 
  private:
+  // Below this, starting on a row costs more than gathering its values.
+  static constexpr int kShortRow = 128;
+
   int rows_per_tile() const { return across_rows_ ? kLanes<A> : 1; }
 
   // How many steps, from the first, use all lanes.
   int64_t whole_steps(const Tile& tile) const {
     return across_rows_ ? (tile.rows == kLanes<A> ? columns_ : 0) : columns_ / kLanes<A>;
+  }
+
+  // Terms are combined in fours first, so that each does not wait for the one before.
+  template <class Term, class Combine>
+  [[gnu::always_inline]] Vec<A> reduce(const Tile& tile, int64_t begin, int64_t end, A neutral,
+                                       Term term, Combine combine) const {
+    Vec<A> result = splat(neutral);
+    for (const int64_t last = std::min(whole_steps(tile), end) - 4; begin <= last; begin += 4) {
+      Vec<A> terms[4];
+      unrolled<4>([&](int i) HOST_INLINE { terms[i] = term(begin + i, kLanes<A>); });
+      result = combine(combine(combine(terms[0], terms[1]), combine(terms[2], terms[3])), result);
+    }
+    sweep(tile, begin, end, [&](int64_t step, int count) HOST_INLINE {
+      result = combine(first_lanes<A>(term(step, count), count, neutral), result);
+    });
+    return result;
   }
 
   // Summing in blocks keeps the rounding error of a long row small.
@@ -283,14 +205,13 @@ class Tiling {
     const bool trivial = sizes_[dim] == 1 || sizes_[dim - 1] == 1;
     if (!trivial && !std::all_of(matrices.begin(), matrices.end(), adjoins)) return;
     const size_t dropped = sizes_[dim] == 1 ? dim : dim - 1;
-    for (Matrix* matrix : matrices)
-      matrix->row_strides.erase(matrix->row_strides.begin() + dropped);
+    for (Matrix* matrix : matrices) matrix->row_strides.erase(dropped);
     sizes_[dim - 1] *= sizes_[dim];
-    sizes_.erase(sizes_.begin() + dim);
+    sizes_.erase(dim);
   }
 
   int64_t columns_;
-  std::vector<int64_t> sizes_;
+  Dims sizes_;
   bool across_rows_;
   int64_t tiles_per_outer_;
   int64_t tiles_;

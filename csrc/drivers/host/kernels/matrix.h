@@ -1,0 +1,118 @@
+// A strided operand as rows of columns, and the part of it that one tile of tiling.h covers.
+#pragma once
+
+#include "drivers/host/kernels/dtypes.h"
+
+namespace host::MYDEV_ISA {
+
+// An operand whose rows are indexed by several dimensions. Strides are in bytes.
+struct Matrix {
+  char* data;
+  MydevDtype dtype;
+  Dims row_strides;
+  int64_t column_stride;
+
+  // Dimension 1 holds the columns.
+  static Matrix of(const Operand& operand) {
+    Matrix matrix = per_row(operand);
+    if (matrix) {
+      matrix.column_stride = matrix.row_strides[1];
+      matrix.row_strides.erase(1);
+    }
+    return matrix;
+  }
+
+  // One value a row; a 0-d operand gives every row the same.
+  static Matrix per_row(const Operand& operand) {
+    Matrix matrix{operand.data, operand.dtype, operand.strides, 0};
+    for (int64_t& stride : matrix.row_strides) stride *= item_size(operand.dtype);
+    return matrix;
+  }
+
+  static Matrix per_column(const Operand& operand) {
+    const int64_t stride = operand.data ? operand.strides[0] * item_size(operand.dtype) : 0;
+    return {operand.data, operand.dtype, {}, stride};
+  }
+
+  static int64_t item_size(MydevDtype dtype) {
+    if (dtype == MYDEV_INT64) return 8;
+    return with_type(dtype, [](auto value) { return int64_t{sizeof(value)}; });
+  }
+
+  explicit operator bool() const { return data != nullptr; }
+};
+
+// The part of a Matrix in one tile. The kernel gives T where it knows the dtype and speed counts.
+template <class A>
+struct Strip {
+  char* data;
+  MydevDtype dtype;
+  int64_t row_stride, column_stride, lane_stride, step_stride;
+
+  explicit operator bool() const { return data != nullptr; }
+
+  // Lanes from `count` on hold no value of the operand.
+  template <class T>
+  [[gnu::always_inline]] Vec<A> load(int64_t step, int count) const {
+    const char* first = data + step * step_stride;
+    if (lane_stride == sizeof(T) && count == kLanes<A>) [[likely]] {
+      return load_vector<A>(reinterpret_cast<const T*>(first));
+    }
+    if constexpr (std::is_same_v<T, A>) {
+      return from_lanes<A>([&](int i) HOST_INLINE {
+        return *reinterpret_cast<const T*>(first + (i < count ? i : 0) * lane_stride);
+      });
+    }
+    return gather<T>(first, lane_stride, count);
+  }
+
+  template <class T>
+  [[gnu::always_inline]] void store(int64_t step, int count, Vec<A> v) const {
+    char* first = data + step * step_stride;
+    if (lane_stride == sizeof(T) && count == kLanes<A>) [[likely]] {
+      return store_vector<A>(reinterpret_cast<T*>(first), v);
+    }
+    T values[kLanes<A>];
+    store_vector<A>(values, v);
+    for (int i = 0; i < count; ++i) *reinterpret_cast<T*>(first + i * lane_stride) = values[i];
+  }
+
+  [[gnu::always_inline]] Vec<A> load_any(int64_t step, int count) const {
+    if (dtype == (sizeof(A) == 4 ? MYDEV_FLOAT32 : MYDEV_FLOAT64)) return load<A>(step, count);
+    return load_other(*this, step, count);
+  }
+
+  void store_any(int64_t step, int count, Vec<A> v) const {
+    with_type(dtype, [&](auto tag) { store<decltype(tag)>(step, count, v); });
+  }
+
+  template <class T>
+  T* at(int row, int64_t column = 0) const {
+    return reinterpret_cast<T*>(data + row * row_stride + column * column_stride);
+  }
+
+  A get(int row, int64_t column = 0) const {
+    return with_type(dtype,
+                     [&](auto tag) { return load_scalar<A>(at<decltype(tag)>(row, column)); });
+  }
+
+  void set(int row, int64_t column, A value) const {
+    with_type(dtype, [&](auto tag) { store_scalar(at<decltype(tag)>(row, column), value); });
+  }
+
+ private:
+  [[gnu::noinline]] static Vec<A> load_other(const Strip& strip, int64_t step, int count) {
+    return with_type(strip.dtype, [&](auto tag) { return strip.load<decltype(tag)>(step, count); });
+  }
+
+  template <class T>
+  static Vec<A> gather(const char* first, int64_t lane_stride, int count) {
+    if (lane_stride == 0) return splat(load_scalar<A>(reinterpret_cast<const T*>(first)));
+    T values[kLanes<A>] = {};
+    for (int i = 0; i < count; ++i)
+      values[i] = *reinterpret_cast<const T*>(first + i * lane_stride);
+    return load_vector<A>(values);
+  }
+};
+
+}  // namespace host::MYDEV_ISA
