@@ -1,4 +1,4 @@
-"""Prints a training step's time with the sanitizer / without, and fails if it is over the target."""
+"""Prints a training step's time with the sanitizer / without; fails if over the target."""
 
 import statistics
 import sys

@@ -17,6 +17,7 @@ from typing import Any
 import matplotlib.pyplot as plt
 import torch
 import torch.nn.functional as F
+from timing import time_round
 from torch import nn
 
 import torch_mydev
@@ -49,15 +50,8 @@ def peak_mib(step: Step) -> float:
 
 def seconds(steps: dict[str, Step], rounds: int = 3, repeats: int = 1) -> dict[str, float]:
     """The median of warm rounds, in which the steps take turns."""
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(rounds + 1):
-        for name, step in steps.items():
-            start = time.perf_counter()
-            for _ in range(repeats):
-                step()
-            torch.mydev.synchronize()
-            times[name].append((time.perf_counter() - start) / repeats)
-    return {name: statistics.median(values[1:]) for name, values in times.items()}
+    times = [{n: time_round(step, repeats) for n, step in steps.items()} for _ in range(rounds + 1)]
+    return {name: statistics.median(row[name] for row in times[1:]) for name in steps}
 
 
 def compare(

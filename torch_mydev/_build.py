@@ -83,6 +83,14 @@ def find_ninja() -> str | None:
     return beside_python or shutil.which("ninja")
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "torch_mydev"
+
+
 def ensure_built(expected: str) -> Path:
     """Returns the folder of a build with this fingerprint, and makes one if there is none."""
     folder = _build_folder(expected)
@@ -134,7 +142,7 @@ def _build_folder(expected: str) -> Path:
     elif IN_CHECKOUT:
         root = SOURCES.parent / "build"
     else:
-        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_mydev"
+        root = cache_folder()
     return root / f"torch-{torch.__version__}-{key}"
 
 
@@ -158,9 +166,8 @@ def _check_requirements() -> None:
 def _run_ninja(folder: Path) -> None:
     (folder / "build.ninja").write_text("\n".join(_ninja_lines()) + "\n", encoding="utf-8")
     print(f"mydev: building for torch {torch.__version__} in {folder}", file=sys.stderr, flush=True)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # A compiler takes about 1 GB on torch's headers, so a machine with many cores gets a cap.
-    command = [str(find_ninja()), f"-j{min(cores or 1, 8)}"]
+    command = [str(find_ninja()), f"-j{min(usable_cores(), 8)}"]
     environment = os.environ | {"NINJA_STATUS": "mydev: [%f/%t] "}
     # Progress goes to standard error: standard output is the importing program's.
     if subprocess.run(command, cwd=folder, env=environment, stdout=2, check=False).returncode:

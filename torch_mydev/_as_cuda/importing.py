@@ -20,7 +20,7 @@ class _Finder(importlib.abc.MetaPathFinder):
     def __init__(self, name: str, change: Callable[[Any], None]) -> None:
         self._name, self._change, self._is_searching = name, change, False
 
-    def find_spec(self, name: str, *where: object) -> ModuleSpec | None:  # type: ignore[override]
+    def find_spec(self, name: str, *where: object) -> ModuleSpec | None:
         if name != self._name or self._is_searching:
             return None
         self._is_searching = True

@@ -19,7 +19,7 @@ def install() -> None:
 
 
 class _NoTriton(importlib.abc.MetaPathFinder):
-    def find_spec(self, name: str, *where: object) -> None:  # type: ignore[override]
+    def find_spec(self, name: str, *where: object) -> None:
         if name != "triton":
             return
         # A library that only asks whether Triton is installed must get an answer.

@@ -39,7 +39,7 @@ def install() -> None:
     )
     # These have a cuda() of their own. torch.compile traces with the first.
     for owner in (FunctionalTensor, torch.UntypedStorage, torch.TypedStorage):
-        owner.cuda = _cuda  # type: ignore[method-assign, assignment]
+        owner.cuda = _cuda  # type: ignore[method-assign]
 
 
 def _translate(owner: Any, name: str) -> None:
@@ -53,7 +53,7 @@ def _translate(owner: Any, name: str) -> None:
 
 def _cuda(self: Any, device: Any = None, non_blocking: bool = False, **more: Any) -> Any:
     if device is None or isinstance(device, int):
-        device = torch.device(NAME, device)
+        device = torch.device(NAME, device)  # type: ignore[arg-type]
     device = torch.device(inward(device))
     if device.type != NAME:
         raise RuntimeError(f"Invalid device, must be cuda device, but got {device}")
@@ -69,7 +69,7 @@ def _type(self: torch.Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> A
 
 
 def _device(self: torch.Tensor) -> torch.device:
-    device: torch.device = _Base.device.__get__(self)  # type: ignore[attr-defined]
+    device: torch.device = _Base.device.__get__(self)
     return outward(device) if program_is_asking() else device
 
 

@@ -12,11 +12,12 @@ from pathlib import Path
 import torch
 
 from torch_mydev._activation import NAME
+from torch_mydev._build import usable_cores
 from torch_mydev._cli.arguments import check_writable, path, positive, words
 from torch_mydev.conformance._baseline import Baseline, read_baseline
 from torch_mydev.conformance._judging.describing import dtype_name
 from torch_mydev.conformance._results import SUITES
-from torch_mydev.conformance._running.pool import Settings, WorkerError, usable_cores
+from torch_mydev.conformance._running.pool import Settings, WorkerError
 from torch_mydev.conformance._running.target import Target
 
 _FAILED, _COULD_NOT_RUN, _INTERRUPTED = 1, 2, 130

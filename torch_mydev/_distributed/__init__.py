@@ -20,8 +20,8 @@ def register(device_type: str) -> None:
     for backend in (dist.Backend.GLOO, "fake"):
         dist.Backend.backend_capability[backend].append(device_type)
 
-    # With a device_id, torch makes subgroups as for NCCL: it copies their options, and has the ranks
-    # that are left out take part. With Gloo those have nothing to do.
+    # With a device_id, torch makes subgroups as for NCCL: it copies their options, and has the
+    # ranks that are left out take part. With Gloo those have nothing to do.
     gloo: Any = dist.ProcessGroupGloo
     gloo._Options.__deepcopy__ = _copy_options
     gloo.perform_nocolor_split = lambda self, device: None

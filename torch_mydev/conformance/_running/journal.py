@@ -4,8 +4,8 @@ import fcntl
 import hashlib
 import json
 import os
-from pathlib import Path
 
+from torch_mydev._build import cache_folder
 from torch_mydev.conformance._results import VERSION, Case, Result
 
 
@@ -16,9 +16,8 @@ class Journal:
     """
 
     def __init__(self, command: object, variables: str, *, fresh: bool) -> None:
-        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
         name = hashlib.sha256(repr((VERSION, os.getcwd(), command)).encode()).hexdigest()[:16]
-        self._path = cache / "torch_mydev" / "conformance" / f"{name}.jsonl"
+        self._path = cache_folder() / "conformance" / f"{name}.jsonl"
         self._path.parent.mkdir(parents=True, exist_ok=True)
         self._file = self._path.open("a+b", buffering=0)
         fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)

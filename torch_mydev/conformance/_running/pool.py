@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from torch_mydev._build import usable_cores
 from torch_mydev.conformance._results import Case, Result
 from torch_mydev.conformance._running.target import Target
 
@@ -29,10 +30,6 @@ class Settings:
     quick: bool
     jobs: int
     timeout: int  # Seconds, for one step of a case.
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class _Worker:

@@ -1,110 +1,14 @@
-// Every form of cross-entropy is, for one row with logits x,
-//
-//   loss = -sum_c q[c] * log_softmax(x)[c],      d loss / d x[c] = sum(q) * softmax(x)[c] - q[c],
-//
-// where q[c] = weight[c] * ((1 - smoothing) * target[c] + smoothing / C), and a class index stands
-// for a one-hot target. q has a dense part (probabilities, smoothing), which vectors handle, and a
-// spike at the class index, which is one scalar a row.
+// The sweeps of cross-entropy, forward and backward. cross_entropy_terms.h has the formulas.
 
-#include <cmath>
 #include <optional>
 #include <string>
 
-#include "driver/mydev_kernels.h"
 #include "drivers/host/failure.h"
-#include "drivers/host/kernels/tiling.h"
+#include "drivers/host/kernels/cross_entropy_terms.h"
 #include "drivers/host/parallel.h"
 
 namespace host::MYDEV_ISA {
 namespace {
-
-// What forward leaves for each row. The log-sum-exp is kept as its two terms, since adding them
-// would round away the second when logits are large.
-enum State { kMax, kLogSum, kMass };
-static_assert(kMass + 1 == MYDEV_CROSS_ENTROPY_STATE);
-
-// The operands and scalars that forward and backward share.
-template <class A>
-struct Problem {
-  explicit Problem(const Arguments& arguments)
-      : has_indices(arguments.operands[1].dtype == MYDEV_INT64),
-        logits(Matrix::of(arguments.operands[0])),
-        target((has_indices ? Matrix::per_row : Matrix::of)(arguments.operands[1])),
-        weight(Matrix::per_column(arguments.operands[2])),
-        loss(Matrix::per_row(arguments.operands[3])),
-        state(Matrix::of(arguments.operands[4])),
-        divisor(reinterpret_cast<A*>(arguments.operands[5].data)),
-        grad_logits(Matrix::of(arguments.operands.size() > 6 ? arguments.operands[6] : Operand{})),
-        grad_target(Matrix::of(arguments.operands.size() > 7 ? arguments.operands[7] : Operand{})),
-        tiling(arguments.operands[0].sizes,
-               {&logits, &target, &weight, &loss, &state, &grad_logits, &grad_target}),
-        reduction(arguments.scalars[0].integer),
-        ignore_index(arguments.scalars[1].integer),
-        kept(1 - arguments.scalars[2].real),
-        spread(arguments.scalars[2].real / tiling.columns()),
-        has_dense_part(!has_indices || arguments.scalars[2].real != 0) {}
-
-  bool is_class(int64_t index) const { return index >= 0 && index < tiling.columns(); }
-
-  bool has_indices;
-  Matrix logits, target, weight, loss, state;  // In backward, `loss` is its gradient.
-  A* divisor;
-  Matrix grad_logits, grad_target;
-  Tiling<A> tiling;
-  int64_t reduction, ignore_index;
-  A kept, spread;
-  bool has_dense_part;
-};
-
-// q, for the rows of one tile.
-template <class A>
-struct Coefficients {
-  Coefficients(const Problem<A>& p, const typename Tiling<A>::Tile& tile)
-      : target(p.tiling.strip(p.target, tile)),
-        weight(p.tiling.strip(p.weight, tile)),
-        kept(p.kept),
-        spread(p.spread) {}
-
-  [[gnu::always_inline]] Vec<A> weighted(Vec<A> v, int64_t step, int count) const {
-    return weight ? v * weight.load_any(step, count) : v;
-  }
-  [[gnu::always_inline]] Vec<A> dense(int64_t step, int count) const {
-    if (target.dtype == MYDEV_INT64) return weighted(splat(spread), step, count);
-    return weighted(target.load_any(step, count) * kept + spread, step, count);
-  }
-  int64_t class_index(int row) const { return *target.template at<int64_t>(row); }
-  A class_weight(int64_t index) const { return weight ? weight.get(0, index) : 1; }
-
-  Strip<A> target, weight;
-  A kept, spread;
-};
-
-// The class indices of a tile's rows, with a lane for each.
-template <class T, class A>
-struct Spikes {
-  [[gnu::always_inline]] Spikes(const Problem<A>& p, const typename Tiling<A>::Tile& tile,
-                                const Coefficients<A>& q, const Strip<A>& x) {
-    A weights[kLanes<A>] = {}, logits[kLanes<A>] = {}, ignored[kLanes<A>] = {};
-    for (int row = tile.rows - 1; row >= 0; --row) {
-      const int64_t index = q.class_index(row);
-      const bool counts = p.is_class(index) && index != p.ignore_index;
-      if (!counts && index != p.ignore_index) bad_row = row;
-      columns[row] = counts ? index : -1;
-      ignored[row] = index == p.ignore_index;
-      // A bad index spoils its row.
-      weights[row] = counts ? q.class_weight(index) : ignored[row] ? 0 : NAN;
-      logits[row] = load_scalar<A>(x.template at<T>(row, counts ? index : 0));
-    }
-    weight = p.tiling.by_row(tile, [&](int row) { return weights[row]; });
-    logit = p.tiling.by_row(tile, [&](int row) { return logits[row]; });
-    is_ignored = p.tiling.by_row(tile, [&](int row) { return ignored[row]; }) != 0;
-  }
-
-  Vec<A> weight, logit;
-  Vec<IntegerLike<A>> is_ignored;
-  int64_t columns[kLanes<A>] = {};  // -1 where a row has no spike.
-  int bad_row = -1;                 // The first whose index is out of range.
-};
 
 struct Totals {
   double loss = 0;
@@ -112,11 +16,11 @@ struct Totals {
   std::string bad_target;
 };
 
-template <class T, class A>
+template <Form kForm, class T, class A>
 void forward_tile(const Problem<A>& p, const typename Tiling<A>::Tile tile, Totals& totals) {
   const Tiling<A>& tiling = p.tiling;
-  const Strip<A> x = tiling.strip(p.logits, tile);
-  const Coefficients<A> q(p, tile);
+  const Strip<A> x = adjoining_if_plain<kForm, T>(tiling.strip(p.logits, tile));
+  const Coefficients<A> q(p, tile, kForm);
 
   // Only the first sweep reads memory; the later ones find the tile in cache.
   const Vec<A> max = tiling.template max<T>(tile, x);
@@ -126,7 +30,7 @@ void forward_tile(const Problem<A>& p, const typename Tiling<A>::Tile tile, Tota
     return x.template load<T>(step, count) - max;
   });
   Vec<A> dense_mass{}, dense_dot{};
-  if (p.has_dense_part) {
+  if (q.has_dense_part) {
     dense_mass =
         tiling.sum(tile, [=](int64_t step, int count) HOST_INLINE { return q.dense(step, count); });
     dense_dot = tiling.sum(tile, [=](int64_t step, int count) HOST_INLINE {
@@ -136,7 +40,7 @@ void forward_tile(const Problem<A>& p, const typename Tiling<A>::Tile tile, Tota
 
   const Vec<A> log_sum = log_from_one<A>(sum);
   Vec<A> mass = dense_mass, loss = mass * log_sum - dense_dot, count = splat<A>(1);
-  if (p.has_indices) {
+  if (q.has_indices) {
     const Spikes<T, A> spikes(p, tile, q, x);
     count = spikes.weight;
     mass = spikes.is_ignored ? Vec<A>{} : mass + p.kept * count;
@@ -169,10 +73,13 @@ void forward(const Arguments& arguments) {
   // Chunks depend on the shape alone, so that any number of threads gives the same sum.
   const int64_t tiles = p.tiling.tiles(), chunk = p.tiling.grain();
   std::vector<Totals> chunks((tiles + chunk - 1) / chunk);
-  parallel_for(chunks.size(), 1, [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin * chunk; i < std::min(end * chunk, tiles); ++i) {
-      forward_tile<T>(p, p.tiling.tile(i), chunks[i / chunk]);
-    }
+  with_form<T>(p, [&](auto form) {
+    constexpr Form kForm = decltype(form)::value;
+    parallel_for(chunks.size(), 1, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin * chunk; i < std::min(end * chunk, tiles); ++i) {
+        forward_tile<kForm, T>(p, p.tiling.tile(i), chunks[i / chunk]);
+      }
+    });
   });
   Totals all;
   for (const Totals& part : chunks) {
@@ -194,12 +101,13 @@ void forward(const Arguments& arguments) {
   }
 }
 
-template <class T, class A>
+template <Form kForm, class T, class A>
 void backward_tile(const Problem<A>& p, const typename Tiling<A>::Tile tile) {
   const Tiling<A>& tiling = p.tiling;
-  const Strip<A> x = tiling.strip(p.logits, tile), state = tiling.strip(p.state, tile);
+  const Strip<A> x = adjoining_if_plain<kForm, T>(tiling.strip(p.logits, tile));
+  const Strip<A> state = tiling.strip(p.state, tile);
   const Strip<A> grad_loss = tiling.strip(p.loss, tile);
-  const Coefficients<A> q(p, tile);
+  const Coefficients<A> q(p, tile, kForm);
 
   const Vec<A> max = tiling.load_column(tile, state, kMax);
   const Vec<A> log_sum = tiling.load_column(tile, state, kLogSum);
@@ -208,19 +116,19 @@ void backward_tile(const Problem<A>& p, const typename Tiling<A>::Tile tile) {
                  : tiling.by_row(tile, [&](int row) { return grad_loss.get(row); });
   g /= *p.divisor;
   std::optional<Spikes<T, A>> spikes;
-  if (p.has_indices) g = spikes.emplace(p, tile, q, x).is_ignored ? Vec<A>{} : g;
+  if (q.has_indices) g = spikes.emplace(p, tile, q, x).is_ignored ? Vec<A>{} : g;
   const Vec<A> g_mass = g * tiling.load_column(tile, state, kMass);
   const auto log_softmax = [=](int64_t step, int count) HOST_INLINE {
     return first_lanes<A>(x.template load<T>(step, count) - max - log_sum, count, 0);
   };
 
-  if (const Strip<A> grad = tiling.strip(p.grad_target, tile)) {
+  if (const Strip<A> grad = tiling.strip(p.grad_target, tile); kForm == Form::kAny && grad) {
     tiling.sweep(tile, [=](int64_t step, int count) {
       grad.store_any(step, count, q.weighted(-g * q.kept * log_softmax(step, count), step, count));
     });
   }
 
-  const Strip<A> grad = tiling.strip(p.grad_logits, tile);
+  const Strip<A> grad = adjoining_if_plain<kForm, T>(tiling.strip(p.grad_logits, tile));
   if (!grad) return;
   const auto write = [&](auto has_dense_part) HOST_INLINE {
     tiling.sweep_exp(tile, 0, tiling.steps(), log_softmax,
@@ -230,7 +138,7 @@ void backward_tile(const Problem<A>& p, const typename Tiling<A>::Tile tile) {
                        grad.template store<T>(step, count, v);
                      });
   };
-  p.has_dense_part ? write(std::true_type()) : write(std::false_type());
+  q.has_dense_part ? write(std::true_type()) : write(std::false_type());
   if (!spikes) return;
 
   // The spike's element is computed afresh, so that it is rounded to T only once.
@@ -246,8 +154,11 @@ void backward_tile(const Problem<A>& p, const typename Tiling<A>::Tile tile) {
 template <class T, class A = Accumulator<T>>
 void backward(const Arguments& arguments) {
   const Problem<A> p(arguments);
-  parallel_for(p.tiling.tiles(), p.tiling.grain(), [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) backward_tile<T>(p, p.tiling.tile(i));
+  with_form<T>(p, [&](auto form) {
+    constexpr Form kForm = decltype(form)::value;
+    parallel_for(p.tiling.tiles(), p.tiling.grain(), [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) backward_tile<kForm, T>(p, p.tiling.tile(i));
+    });
   });
 }
 
