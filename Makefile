@@ -23,7 +23,7 @@ demo: build
 
 # Two processes that share cores must not spin while they wait.
 test: build $(INSTALLED)-test
-	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup $(ARGS)
 
 # The conformance report's page, in a browser. It needs chromium and chromedriver.
 test-page: build $(INSTALLED)-test
@@ -33,11 +33,11 @@ test-page: build $(INSTALLED)-test
 test-opencl: build $(INSTALLED)-test
 	$(BIN)/python -m pytest -m slow tests/driver/test_opencl.py $(ARGS)
 
-# The porting guide's steps, from a wheel. They compile a new project from cold.
+# The porting guide's steps, from a wheel. They compile a new project from cold, unoptimised.
 test-port: build $(INSTALLED)-test
-	$(BIN)/python -m pytest -m slow tests/porting/test_guide.py -k "not own_tests" $(ARGS)
+	PORT_CXXFLAGS=-O0 $(BIN)/python -m pytest -m slow tests/porting/test_guide.py -k "not own_tests" $(ARGS)
 
-# Those, and then the new project's own tests.
+# Those with the usual flags, and then the new project's own tests.
 test-port-full: build $(INSTALLED)-test
 	$(BIN)/python -m pytest -m slow tests/porting/test_guide.py $(ARGS)
 

@@ -17,15 +17,22 @@ ROWS = (1, 7, 64, 1023, 65536)
 IMAGES = ((1, 2, 5, 7), (4, 21, 65, 65), (2, 150, 64, 64), (8, 3, 256, 256), (64, 1000, 3))
 
 
-def make(shape: tuple[int, ...], probabilities: bool, device: str) -> Step:
-    logits = torch.randn(shape).to(device).requires_grad_()
+FORMS = ("indices", "probabilities", "weighted", "bfloat16")
+
+
+def make(shape: tuple[int, ...], form: str, device: str) -> Step:
+    dtype = torch.bfloat16 if form == "bfloat16" else torch.float32
+    logits = torch.randn(shape).to(device, dtype).requires_grad_()
     indices = torch.randint(shape[1], (shape[0], *shape[2:]))
-    target = (torch.randn(shape).softmax(1) if probabilities else indices).to(device)
-    return lambda: torch.autograd.grad(F.cross_entropy(logits, target), logits)
+    target = (torch.randn(shape).softmax(1) if form == "probabilities" else indices).to(device)
+    weight, smoothing = (torch.rand(shape[1]).to(device), 0.1) if form == "weighted" else (None, 0)
+    return lambda: torch.autograd.grad(
+        F.cross_entropy(logits, target, weight, label_smoothing=smoothing), logits
+    )
 
 
-def ratio(shape: tuple[int, ...], probabilities: bool) -> float:
-    steps = {device: make(shape, probabilities, device) for device in ("mydev", "cpu")}
+def ratio(shape: tuple[int, ...], form: str) -> float:
+    steps = {device: make(shape, form, device) for device in ("mydev", "cpu")}
     times = in_turns(steps, rounds=7, seconds=0.015)
     return times["mydev"] / times["cpu"]
 
@@ -38,19 +45,20 @@ def peak_bytes(step: Step) -> int:
 
 
 def growth(small: tuple[int, int], large: tuple[int, int]) -> tuple[float, float]:
-    steps = {"small": make(small, False, "mydev"), "large": make(large, False, "mydev")}
+    steps = {"small": make(small, "indices", "mydev"), "large": make(large, "indices", "mydev")}
     times = in_turns(steps, rounds=7)
     return times["large"] / times["small"], peak_bytes(steps["large"]) / peak_bytes(steps["small"])
 
 
 def main() -> int:
     shapes = [(n, c) for n in ROWS for c in CLASSES if n * c <= MOST_ELEMENTS] + list(IMAGES)
-    print(f"{'shape':<22}{'indices':>8}{'probabilities':>15}")
+    print(f"{'shape':<22}", *(f"{form:>14}" for form in FORMS))
     ratios = []
     for shape in shapes:
-        ratios += [ratio(shape, False), ratio(shape, True)]
-        print(f"{shape!s:<22}{ratios[-2]:>8.2f}{ratios[-1]:>15.2f}", flush=True)
-    print(f"the worst of {len(ratios)} is {max(ratios):.2f}; the target is {MOST_RATIO}")
+        ratios += [ratio(shape, form) for form in FORMS]
+        print(f"{shape!s:<22}", *(f"{r:>14.2f}" for r in ratios[-len(FORMS) :]), flush=True)
+    over = sum(r > MOST_RATIO for r in ratios)
+    print(f"{over} of {len(ratios)} are over {MOST_RATIO}; the worst is {max(ratios):.2f}")
 
     # The smaller is too large for the caches too.
     factors = {

@@ -15,6 +15,8 @@ from timing import in_turns
 from workloads import WORKLOADS, Workload
 
 CHART = Path(__file__).parents[1] / "docs/plots/speed.png"
+ONLY_AVX2 = {"MYDEV_HOST_ISA": "avx2", "ATEN_CPU_CAPABILITY": "avx2"}
+ONLY_AVX2 |= {"MKL_ENABLE_INSTRUCTIONS": "AVX2", "ONEDNN_MAX_CPU_ISA": "AVX2"}
 Times = dict[str, float]
 
 
@@ -44,7 +46,7 @@ def ratios(workload: Workload, is_quick: bool) -> dict[str, float]:
     found["huge pages"] = huge["mydev"] / huge["cpu"]
     found["CPU alone"] = stock["mydev"] / in_child(workload, "cpu")["cpu"]
     if workload.has_own_kernels and torch.backends.cpu.get_cpu_capability() == "AVX512":
-        avx2 = in_child(workload, "mydev", "cpu", MYDEV_HOST_ISA="avx2", ATEN_CPU_CAPABILITY="avx2")
+        avx2 = in_child(workload, "mydev", "cpu", **ONLY_AVX2)
         found["AVX2"] = avx2["mydev"] / avx2["cpu"]
     return found
 

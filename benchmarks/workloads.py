@@ -140,7 +140,7 @@ WORKLOADS = [
     Workload("add, 8 elements", elementwise(operator.add, 8), 1.2, has_own_kernels=False),
     Workload("atan2, 8 elements", elementwise(torch.atan2, 8), 1.5, has_own_kernels=False),
     Workload("add, 16M elements", elementwise(operator.add, 1 << 24), 0.5, has_own_kernels=False),
-    Workload("mm, 1024 x 1024", matmul, 1.05, has_own_kernels=False),
+    Workload("mm, 1024 x 1024", matmul, 1.05),
     cross_entropy("2048 x 32000", 0.167, 2048, 32000),
     cross_entropy("1000 x 50257, bfloat16", 0.3, 1000, 50257, torch.bfloat16),
     cross_entropy("256 x 1000", 0.6, 256, 1000),

@@ -11,6 +11,15 @@ import torch_mydev
 torch_mydev.activate()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist, the tests that share the device's state keep one process and one order."""
+    for item in items:
+        is_core = item.path.parent.name in ("autograd", "bridge", "ops", "runtime", "toolkit")
+        group = "core" if is_core else f"{item.path.parent.name}.{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

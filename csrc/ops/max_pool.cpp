@@ -45,6 +45,10 @@ std::optional<Results> attempt(const at::Tensor& input, std::array<at::IntArrayR
     size = last * stride < size + padding ? last + 1 : last;  // No window starts in the padding.
   }
 
+  // A kernel's lanes are a plane's outputs, and it works out their windows once for all planes.
+  const int64_t plane_count = input.numel() / (input.size(-2) * input.size(-1));
+  if (plane_count < 4 || shape.end()[-2] * shape.back() < 8) return std::nullopt;
+
   const at::Tensor output = at::empty(shape, input.options());
   const at::Tensor indices = at::empty(shape, input.options().dtype(at::kLong));
   const auto planes = [](const at::Tensor& t) { return t.view({-1, t.size(-2), t.size(-1)}); };

@@ -1,7 +1,6 @@
 #include "runtime/block_cache.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "runtime/pool.h"
 
@@ -15,10 +14,18 @@ constexpr size_t kSegmentUnit = 2 << 20;
 constexpr size_t kSharedSegment = 20 << 20;  // For large blocks of under half its size.
 
 constexpr size_t kLargeSegment = 64 << 20;
-constexpr size_t kAnySize = std::numeric_limits<size_t>::max();
 
 size_t round_up(size_t size, size_t unit) {
   return (size + unit - 1) / unit * unit;
+}
+
+// A small piece that lives long would keep a large segment from the tensors that it was made for.
+bool is_too_large(const Segment& segment, size_t size) {
+  return segment.size > std::max(kLargeSegment, 3 * size);
+}
+
+bool any_segment(const Segment&) {
+  return true;
 }
 
 Stack gather(Stack (*gatherer)()) {
@@ -101,7 +108,7 @@ void BlockCache::release_unused() {
 
   lock.lock();
   recycle_finished(/*wait=*/true);
-  release_segments(kAnySize);
+  release_segments(any_segment);
   // A peak from before this call is no reason to let the cache grow that large again.
   most_ever_active_ = ledger_.active_bytes();
 }
@@ -191,9 +198,8 @@ FreeList& BlockCache::free_list(PoolId pool, c10::Stream stream, bool is_small) 
 }
 
 Block* BlockCache::take_best_fit(FreeList& list, size_t size, bool spares_large) {
-  // A small piece that lives long would keep a large segment from the tensors that it was made for.
   const auto may_take = [&](const Block* block) {
-    return !spares_large || block->segment->size <= std::max(kLargeSegment, 3 * size);
+    return !spares_large || list.pool != 0 || !is_too_large(*block->segment, size);
   };
   const auto found = std::find_if(list.blocks.lower_bound(size), list.blocks.end(), may_take);
   if (found == list.blocks.end()) return nullptr;
@@ -211,8 +217,15 @@ Block* BlockCache::grow(FreeList& list, size_t size, const Stack& stack) {
     return ledger_.reserved_bytes() + needed >
            std::max<double>(factor * ever_needed, 4 * kSharedSegment);
   };
-  if (would_exceed(1.2)) release_segments(/*smaller_than=*/needed);
-  if (would_exceed(3)) release_segments(kAnySize);
+  if (would_exceed(1.2)) {
+    release_segments([&](const Segment& segment) {
+      return segment.size < needed || is_too_large(segment, size);
+    });
+  }
+  if (would_exceed(1.5)) {
+    if (Block* block = take_best_fit(list, size, /*spares_large=*/false)) return block;
+  }
+  if (would_exceed(3)) release_segments(any_segment);
 
   const size_t preferred = !list.is_small && size < kSharedSegment / 2 ? kSharedSegment : needed;
   if (Block* block = add_segment(list, preferred, stack)) return block;
@@ -220,7 +233,7 @@ Block* BlockCache::grow(FreeList& list, size_t size, const Stack& stack) {
   ledger_.retried();
   recycle_finished(/*wait=*/true);
   if (Block* block = take_best_fit(list, size, /*spares_large=*/false)) return block;
-  release_segments(kAnySize);
+  release_segments(any_segment);
   return add_segment(list, needed, stack);
 }
 
@@ -234,10 +247,10 @@ Block* BlockCache::add_segment(FreeList& list, size_t size, const Stack& stack) 
   return block;
 }
 
-void BlockCache::release_segments(size_t smaller_than) {
+void BlockCache::release_segments(c10::function_ref<bool(const Segment&)> may_go) {
   std::erase_if(segments_, [&](const auto& entry) {
     Block* block = entry.second.first;
-    if (block->state != Block::State::kFree || block->is_split() || block->size >= smaller_than ||
+    if (block->state != Block::State::kFree || block->is_split() || !may_go(*block->segment) ||
         Pool::is_alive(block->home->pool)) {
       return false;
     }

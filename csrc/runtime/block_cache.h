@@ -68,7 +68,7 @@ class BlockCache {
   Block* take_best_fit(FreeList& list, size_t size, bool spares_large);
   Block* grow(FreeList& list, size_t size, const Stack& stack);
   Block* add_segment(FreeList& list, size_t size, const Stack& stack);
-  void release_segments(size_t smaller_than);
+  void release_segments(c10::function_ref<bool(const Segment&)> may_go);
   void retire(Block* block, const Stack& stack);
   void recycle(Block* block, const Stack& stack);
   void recycle_finished(bool wait);

@@ -247,7 +247,7 @@ def check_bad_calls_raise_and_leave_the_group_usable(rank, size, folder):
     with pytest.raises(ValueError, match=f"expected {6 * size} elements"):
         dist.all_gather_single(blank(5), x)
     with pytest.raises(TypeError, match="same dtype"):
-        dist.reduce_scatter_single(blank(1, dtype=torch.int32), blank(size))
+        dist.reduce_scatter_single(blank(1, dtype=torch.int32), mine(rank, size))
     with pytest.raises(RuntimeError, match="same device"):
         dist.all_gather_single(torch.empty(6 * size), x)
     with pytest.raises(RuntimeError, match="capturing"), torch.mydev.graph(torch.mydev.Graph()):

@@ -19,7 +19,8 @@ def vendor(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vendor")
     source = copy_working_tree(tmp_path_factory.mktemp("wheel") / "source")
     run([sys.executable, "-m", "build", "--outdir", source / "dist", source])
-    python = Environment(folder, ACME_CXXFLAGS=os.environ.get("MYDEV_CXXFLAGS", ""))
+    flags = [os.environ.get(name, "") for name in ("MYDEV_CXXFLAGS", "PORT_CXXFLAGS")]
+    python = Environment(folder, ACME_CXXFLAGS=" ".join(flags))
     python("python", "-m", "pip", "install", *source.glob("dist/*.whl"))
     return python
 

@@ -86,7 +86,14 @@ def test_growing_sizes_do_not_fill_the_cache():
     assert mydev.max_memory_reserved() <= 1.2 * 200 * MiB
 
 
+def test_a_large_unused_segment_makes_room_for_small_tensors():
+    allocate(400 * MiB)
+    kept = [allocate(10 * MiB) for _ in range(40)]
+    assert mydev.max_memory_reserved() <= 1.2 * sum(map(len, kept))
+
+
 def test_a_small_tensor_leaves_a_large_segment_whole_unless_memory_is_short():
+    kept = allocate(200 * MiB)
     address = allocate(90 * MiB).data_ptr()
     small = allocate(25 * MiB)
     assert allocate(90 * MiB).data_ptr() == address
@@ -95,6 +102,7 @@ def test_a_small_tensor_leaves_a_large_segment_whole_unless_memory_is_short():
         assert allocate(len(small)).data_ptr() == address
     finally:
         mydev.set_per_process_memory_fraction(1.0)
+    del kept
 
 
 def test_freed_block_goes_only_to_its_own_stream():

@@ -53,7 +53,9 @@ def test_load_through_mmap(tensors, tmp_path):
     assert_restored(torch.load(tmp_path / "file", mmap=True), "mydev:1")
 
 
-def test_load_onto_a_missing_device_raises(tensors, tmp_path):
+def test_load_onto_a_missing_device_raises(tensors, tmp_path, monkeypatch):
+    # torch keeps the map_location of a load that fails, and would use it in later tests.
+    monkeypatch.setattr(torch.serialization._serialization_tls, "map_location", None)
     torch.save(tensors, tmp_path / "file")
     with pytest.raises(RuntimeError, match="device_count"):
         torch.load(tmp_path / "file", "mydev:7")

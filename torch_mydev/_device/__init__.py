@@ -85,7 +85,7 @@ globals().update(_legacy_types.make_all())
 has_half = True
 default_generators = tuple(map(_C.default_generator, range(device_count())))
 
-__all__ = sorted(name for name in globals() if not name.startswith("_"))
+__all__ = sorted(name for name in globals() if name[0].isalpha())
 
 # torch looks these up. Without the first, checkpoint() would not replay random numbers.
 _initialized = True

@@ -145,8 +145,12 @@ void kernel_launch(MydevStream stream, MydevKernel kernel, const MydevOperand* o
     arguments.operands[i] = {address(given.data), given.dtype, Dims(given.sizes, given.ndim),
                              Dims(given.strides, given.ndim)};
   }
-  size_t bytes = sizeof(float);
-  for (const int64_t size : arguments.operands[0].sizes) bytes *= size;
+  size_t bytes = 0;
+  for (Operand& operand : arguments.operands) {
+    size_t size = sizeof(float);
+    for (const int64_t length : operand.sizes) size *= length;
+    bytes = std::max(bytes, size);
+  }
   stream->queue->submit(cost_of(bytes),
                         [kernel, arguments = std::move(arguments)] { kernel->run(arguments); });
 }

@@ -23,6 +23,12 @@ uint64_t Queue::enqueue(Task task) {
   return ticket;
 }
 
+void Queue::hurry() {
+  const std::lock_guard lock(mutex_);
+  hurried_up_to_ = submitted_;
+  has_work_.notify_one();
+}
+
 void Queue::run_next(std::unique_lock<std::mutex>& lock) {
   std::function<void()> work = std::move(tasks_.front().work);
   tasks_.pop_front();
@@ -55,7 +61,7 @@ void Queue::serve() {
     if (stopped_ || (!has_work && tasks_.empty())) break;
     if (!has_work) continue;
     const Clock::time_point start = tasks_.front().worker_starts_at;
-    if (Clock::now() < start) {
+    if (completed_ >= hurried_up_to_ && Clock::now() < start) {
       has_work_.wait_until(lock, start);
     } else {
       run_next(lock);

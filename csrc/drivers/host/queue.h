@@ -38,6 +38,9 @@ class Queue {
     return enqueue({std::forward<Work>(work), cost == Cost::kBlocking, start});
   }
 
+  // The worker starts on what is queued with no more delay.
+  void hurry();
+
   uint64_t last_ticket() const { return submitted_.load(std::memory_order_acquire); }
   bool is_done(uint64_t ticket) const {
     return completed_.load(std::memory_order_acquire) >= ticket;
@@ -74,6 +77,7 @@ class Queue {
   std::condition_variable has_work_;
   std::condition_variable progressed_;
   std::deque<Task> tasks_;
+  uint64_t hurried_up_to_ = 0;
   bool running_ = false;
   bool serving_ = false;
   std::exception_ptr failure_;

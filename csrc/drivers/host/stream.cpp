@@ -78,6 +78,8 @@ void MydevEventImpl::record(MydevStream stream) {
   const auto time = std::make_shared<host::Clock::time_point>();
   const uint64_t ticket =
       stream->queue->submit(host::Queue::Cost::kSmall, [time] { *time = host::Clock::now(); });
+  // An event may time the work, or let another stream go on.
+  if (ticket != 0) stream->queue->hurry();
   const std::lock_guard lock(mutex_);
   mark_ = {stream->queue, ticket, time};
 }

@@ -11,7 +11,7 @@ from support import FLOATS, assert_matches, launches, run_python
 def test_values_and_indices_are_the_cpus_with_ties_and_nans(dtype):
     generator, native = random.Random(0), 0
     values = torch.tensor([0, 1, 2, -torch.inf, -torch.inf, torch.nan], dtype=dtype)
-    for _ in range(150):
+    for _ in range(300):
         size = [generator.choice([1, 2, 5, 12, 70]) for _ in range(2)]
         window, stride = ([generator.randint(1, 5) for _ in range(2)] for _ in range(2))
         padding = [generator.randint(0, 2) for _ in range(2)]
