@@ -28,5 +28,8 @@ def repeats_for(step: Step, seconds: float) -> int:
 def in_turns(steps: Mapping[str, Step], rounds: int = 15, seconds: float = 0.1) -> dict[str, float]:
     """Each step's median seconds. They take turns, so that drift hits them alike."""
     repeats = {name: repeats_for(step, seconds) for name, step in steps.items()}
-    times = [{n: time_round(step, repeats[n]) for n, step in steps.items()} for _ in range(rounds)]
+    times: list[dict[str, float]] = []
+    deadline = time.perf_counter() + 10  # Slow steps get fewer rounds.
+    while len(times) < rounds and (len(times) < 5 or time.perf_counter() < deadline):
+        times.append({name: time_round(step, repeats[name]) for name, step in steps.items()})
     return {name: statistics.median(row[name] for row in times) for name in steps}
