@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from support import assert_matches, assert_same_as_cpu, launches, run_python
 from support.drivers import MINIMAL, build_driver
+from support.torch_versions import COMPILES_RANDOM_CHECKPOINTS
 
 
 def chain(x, y):
@@ -128,23 +129,30 @@ def test_a_training_step_matches_the_cpu(autocast):
     assert_matches(step(compiled, "mydev"), step(reference, "cpu"), **tolerances)
 
 
-def test_dropout_follows_the_devices_seed_also_in_a_checkpoint():
+def test_a_checkpoint_replays_its_dropout():
     def dropped(x):
         return checkpoint(lambda x: F.dropout(x.exp(), 0.5), x, use_reentrant=False)
 
     compiled, x = torch.compile(dropped, fullgraph=True), torch.zeros(4096, device="mydev")
     x.requires_grad_()
+    if not COMPILES_RANDOM_CHECKPOINTS:
+        with pytest.raises(Exception, match="graphsafe_run_with_rng_state"):
+            compiled(x)
+        return
     first, second = compiled(x), compiled(x)
     assert not torch.equal(first, second)
     for y in (first, second):
         assert abs(y.mean().item() - 1) < 0.1
         assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
 
+
+def test_dropout_follows_the_devices_seed():
+    x = torch.zeros(4096, device="mydev")
     plain = torch.compile(lambda x: F.dropout(x + 1), fullgraph=True)
     draws = []
     for seed in (1, 1, 2):
         torch.mydev.manual_seed(seed)
-        draws.append(plain(x.detach()))
+        draws.append(plain(x))
     assert torch.equal(draws[0], draws[1]) and not torch.equal(draws[0], draws[2])
 
 
