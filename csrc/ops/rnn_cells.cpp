@@ -9,17 +9,13 @@
 #include <ATen/ops/zeros_like.h>
 #include <torch/library.h>
 
+#include "ops/optional_tensor.h"
 #include "runtime/activation.h"
 
 namespace mydev {
 namespace {
 
 using at::Tensor;
-using OptionalTensor = std::optional<Tensor>;
-
-bool is_given(const OptionalTensor& tensor) {
-  return tensor && tensor->defined();
-}
 
 Tensor plus(const Tensor& tensor, const OptionalTensor& addend) {
   return is_given(addend) ? tensor + *addend : tensor;

@@ -6,17 +6,13 @@
 #include <ATen/ops/var_mean.h>
 #include <torch/library.h>
 
+#include "ops/optional_tensor.h"
 #include "runtime/activation.h"
 
 namespace mydev {
 namespace {
 
 using at::Tensor;
-using OptionalTensor = std::optional<Tensor>;
-
-bool is_given(const OptionalTensor& tensor) {
-  return tensor && tensor->defined();
-}
 
 Tensor widened(const Tensor& tensor) {
   return tensor.to(at::toOpMathType(tensor.scalar_type()));

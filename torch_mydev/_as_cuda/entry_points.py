@@ -12,7 +12,7 @@ import torch.utils._device
 
 from torch_mydev._activation import NAME
 from torch_mydev._as_cuda.importing import after_import
-from torch_mydev._as_cuda.translating import inward, outward, translated, two_views
+from torch_mydev._as_cuda.translating import inward, outward, replace_builtin, translated, two_views
 
 # As NCCL does, a group of this backend refuses CPU tensors.
 _NCCL = f"{NAME}:gloo"
@@ -83,9 +83,7 @@ def _install_autocast_state() -> None:
         def ask(device_type: str = "cuda") -> Any:
             return stock(inward(device_type))
 
-        if op := torch.jit._builtins._find_builtin(getattr(torch, name)):
-            torch.jit._builtins._register_builtin(ask, op)
-        setattr(torch, name, ask)
+        replace_builtin(torch, name, ask)
 
     def change(stock: Callable[..., Any], *args: Any) -> None:
         stock(inward(args[0]) if len(args) == 2 else NAME, args[-1])

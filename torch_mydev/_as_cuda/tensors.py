@@ -3,11 +3,16 @@
 from typing import Any
 
 import torch
-import torch.jit._builtins
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from torch_mydev._activation import NAME
-from torch_mydev._as_cuda.translating import TranslatedBuiltin, inward, outward, program_is_asking
+from torch_mydev._as_cuda.translating import (
+    TranslatedBuiltin,
+    inward,
+    outward,
+    program_is_asking,
+    replace_builtin,
+)
 
 _Base = torch._C.TensorBase
 # These are written by hand in torch's bindings, and so have no schema with a device.
@@ -44,11 +49,8 @@ def install() -> None:
 
 def _translate(owner: Any, name: str) -> None:
     function = getattr(owner, name, None)
-    if not callable(function) or isinstance(function, type):
-        return
-    setattr(owner, name, TranslatedBuiltin(function))
-    if op := torch.jit._builtins._find_builtin(function):
-        torch.jit._builtins._register_builtin(getattr(owner, name), op)
+    if callable(function) and not isinstance(function, type):
+        replace_builtin(owner, name, TranslatedBuiltin(function))
 
 
 def _cuda(self: Any, device: Any = None, non_blocking: bool = False, **more: Any) -> Any:

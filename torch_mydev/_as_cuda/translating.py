@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.jit._builtins
 
 from torch_mydev._activation import NAME
 
@@ -60,6 +61,13 @@ def translated(function: Callable[..., Any], translate: Callable[[Any], Any] = i
         return function(*map(translate, args), **{k: translate(v) for k, v in kwargs.items()})
 
     return call
+
+
+def replace_builtin(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    """TorchScript knows torch's functions by identity, so it is told of the new one."""
+    if op := torch.jit._builtins._find_builtin(getattr(owner, name)):
+        torch.jit._builtins._register_builtin(replacement, op)
+    setattr(owner, name, replacement)
 
 
 class TranslatedBuiltin:

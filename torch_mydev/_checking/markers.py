@@ -11,7 +11,7 @@ import torch
 
 from torch_mydev import _C, _settings
 from torch_mydev._checking import sites
-from torch_mydev._checking.summary import size_text
+from torch_mydev._sizes import size_text
 
 _DEVICES = range(_C.device_count())
 

@@ -9,7 +9,8 @@ from collections.abc import Mapping
 
 import torch
 
-_PLUMBING = tuple(
+# The folders of torch and of this package.
+PLUMBING = tuple(
     os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__))
 )
 
@@ -27,7 +28,7 @@ def track() -> None:
 def _rank(file: str) -> int:
     """A program that is itself installed has no line of rank 0, and gets a library's."""
     is_generated = "torchinductor" in file or file.startswith(("<eval_with_key>", "<frozen"))
-    if is_generated or file.startswith(_PLUMBING):
+    if is_generated or file.startswith(PLUMBING):
         return 3
     if "-packages" + os.sep in file:
         return 1

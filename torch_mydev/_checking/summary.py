@@ -10,6 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from torch_mydev._checking import sites
+from torch_mydev._sizes import size_text
 
 
 def write_at_exit(folder: str) -> None:
@@ -40,14 +41,6 @@ def _write(folder: str) -> None:
         with open(handle, "w", encoding="utf-8") as file:
             json.dump(figures, file)
         os.replace(name, f"{name}.json")
-
-
-def size_text(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024 or unit == "GiB":
-            break
-        size /= 1024
-    return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
 
 
 def read(folder: str) -> str:

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from torch_mydev._sizes import size_text
+
 _ROWS = {
     "allocated_bytes": "Allocated memory",
     "active_bytes": "Active memory",
@@ -22,21 +24,13 @@ _COLUMNS = {
 }
 
 
-def _size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
-
-
 def _rows(stats: dict[str, Any], abbreviated: bool) -> Iterator[list[str]]:
     yield ["Metric", *_COLUMNS.values()]
     for key, title in _ROWS.items():
         pools = {"all": title}
         if not abbreviated:
             pools |= {"large_pool": "  from large pool", "small_pool": "  from small pool"}
-        show = _size if key.endswith("_bytes") else str
+        show = size_text if key.endswith("_bytes") else str
         for pool, label in pools.items():
             yield [label, *(show(stats[key][pool][column]) for column in _COLUMNS)]
 
