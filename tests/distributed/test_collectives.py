@@ -256,6 +256,30 @@ def check_bad_calls_raise_and_leave_the_group_usable(rank, size, folder):
     assert_matches(x, everyones(size).sum(0))
 
 
+def check_a_late_rank_joins_each_split(rank, size, folder):
+    """Each round reuses the name of the last, and the ranks count their groups differently."""
+    if dist.group.WORLD.bound_device_id is None:
+        with pytest.raises(RuntimeError, match="No device associated"):
+            dist.split_group(split_ranks=[[0]])
+        return
+    alone = dist.split_group(split_ranks=[[0]])
+    assert (alone is None) == (rank != 0)
+    for late in range(size):
+        time.sleep(0.1 * (rank == late))
+        pair = dist.split_group(split_ranks=[[0, 1], [2, 3]], group_desc="pair")
+        assert (pair.rank(), pair.size(), pair.group_desc) == (rank % 2, 2, "pair")
+        on_device, on_cpu = mine(rank), values(rank)
+        dist.all_reduce(on_device, group=pair)
+        dist.all_reduce(on_cpu, group=pair)
+        assert_matches(on_device, values(rank) + values(rank ^ 1))
+        assert_matches(on_device, on_cpu)
+        inner = dist.split_group(pair, [[1]])
+        if rank % 2:
+            assert dist.get_process_group_ranks(inner) == [rank]
+            dist.destroy_process_group(inner)
+        dist.destroy_process_group(pair)
+
+
 @pytest.fixture(scope="module", params=["2 ranks", "4 ranks", "2 ranks, no mapping"])
 def failures(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")

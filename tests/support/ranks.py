@@ -3,6 +3,7 @@
 A job's start takes seconds, so one job runs all the checks of a script.
 """
 
+import faulthandler
 import json
 import os
 import socket
@@ -55,6 +56,7 @@ def serve(namespace):
     torch.accelerator.set_device_index(device)
     for name, check in checks_in(namespace).items():
         torch.manual_seed(0)
+        faulthandler.dump_traceback_later(180, exit=True)  # A hang fails, and shows where.
         try:
             check(rank, dist.get_world_size(), folder)
             report[name] = ""

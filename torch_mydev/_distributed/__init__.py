@@ -1,16 +1,10 @@
 """Tells torch.distributed that Gloo serves the device. The collectives are in csrc/distributed."""
 
 import functools
-from typing import Any
 
 import torch.distributed as dist
 
-
-def _copy_options(options: Any, memo: object) -> Any:
-    copy = type(options)()
-    for name in ("_devices", "_threads", "_timeout", "global_ranks_in_group", "group_name"):
-        setattr(copy, name, getattr(options, name))
-    return copy
+from torch_mydev._distributed import subgroups
 
 
 def register(device_type: str) -> None:
@@ -19,12 +13,7 @@ def register(device_type: str) -> None:
     dist.Backend.default_device_backend_map[device_type] = dist.Backend.GLOO
     for backend in (dist.Backend.GLOO, "fake"):
         dist.Backend.backend_capability[backend].append(device_type)
-
-    # With a device_id, torch makes subgroups as for NCCL: it copies their options, and has the
-    # ranks that are left out take part. With Gloo those have nothing to do.
-    gloo: Any = dist.ProcessGroupGloo
-    gloo._Options.__deepcopy__ = _copy_options
-    gloo.perform_nocolor_split = lambda self, device: None
+    subgroups.register()
 
     # With no backend named, torch makes a group for the accelerator alone. Activating the device
     # would then break the collectives of CPU tensors, which worked before.

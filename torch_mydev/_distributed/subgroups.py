@@ -1,0 +1,70 @@
+"""Subgroups of a Gloo group that has a `device_id`, which torch makes as it does for NCCL."""
+
+import copy
+import functools
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def register() -> None:
+    gloo: Any = dist.ProcessGroupGloo
+    gloo._Options.__deepcopy__ = _copy_options
+    gloo.perform_nocolor_split = lambda self, device: None  # Ranks left out have nothing to do.
+
+    stock = dist.ProcessGroup.split_group
+
+    @functools.wraps(stock)
+    def split_group(self: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
+        is_gloo = all(isinstance(self._get_backend(d), gloo) for d in self._device_types)
+        return (_split if is_gloo else stock)(self, *args, **kwargs)
+
+    dist.ProcessGroup.split_group = split_group  # type: ignore[method-assign]
+
+
+def _copy_options(options: Any, memo: object) -> Any:
+    duplicate = type(options)()
+    for name in ("_devices", "_threads", "_timeout", "global_ranks_in_group", "group_name"):
+        setattr(duplicate, name, getattr(options, name))
+    return duplicate
+
+
+def _split(
+    parent: Any,
+    ranks: Sequence[int],
+    timeout: timedelta | None = None,
+    opts: Any = None,
+    group_name: str | None = None,
+    group_desc: str | None = None,
+    device_types: Sequence[torch.device] | None = None,
+) -> Any:
+    """The ranks meet once, under keys that no other split has used.
+
+    torch's own split meets once for each device type, under the group's name. A rank can then read
+    the address that its peer gave for another meeting, or look under another name, and hang.
+    """
+    meetings = parent.get_group_store()
+    number = meetings.add(f"splits by rank {parent.rank()}", 1)
+    if parent.rank() not in ranks:
+        return None
+    store = dist.PrefixStore(f"split {number} of {list(ranks)}/", meetings.clone())
+    rank, size = ranks.index(parent.rank()), len(ranks)
+
+    inherited = parent._get_backend(parent._device_types[0]).options
+    options = copy.deepcopy(opts if isinstance(opts, type(inherited)) else inherited)
+    everyone = inherited.global_ranks_in_group or range(parent.size())
+    options.global_ranks_in_group = [everyone[member] for member in ranks]
+    options.group_name = group_name or f"{parent.group_name}:split:{number}"
+    options._timeout = timeout or options._timeout
+    backend = dist.ProcessGroupGloo(store, rank, size, options)
+
+    group = dist.ProcessGroup(store, rank, size)
+    group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
+    for device in device_types or parent._device_types:
+        group._register_backend(device, dist.ProcessGroup.BackendType.GLOO, backend)
+    group._set_group_name(options.group_name)
+    group._set_group_desc(group_desc or f"{parent.group_desc}:split:{number}")
+    return group
