@@ -17,26 +17,31 @@ struct Totals {
 };
 
 template <Form kForm, class T, class A>
-void forward_tile(const Problem<A>& p, const typename Tiling<A>::Tile tile, Totals& totals) {
+void forward_tile(const Problem<A>& p, int64_t index, Totals& totals) {
   const Tiling<A>& tiling = p.tiling;
+  const auto tile = tiling.tile(index);
   const Strip<A> x = adjoining_if_plain<kForm, T>(tiling.strip(p.logits, tile));
   const Coefficients<A> q(p, tile, kForm);
 
   // Only the first sweep reads memory; the later ones find the tile in cache.
   const Vec<A> max = tiling.template max<T>(tile, x);
-  const int64_t next_tile = tile.rows * x.row_stride;
-  const Vec<A> sum = tiling.sum_exp(tile, [=](int64_t step, int count) HOST_INLINE {
-    __builtin_prefetch(x.data + next_tile + step * x.step_stride, 0, 2);
-    return x.template load<T>(step, count) - max;
-  });
-  Vec<A> dense_mass{}, dense_dot{};
-  if (q.has_dense_part) {
-    dense_mass =
-        tiling.sum(tile, [=](int64_t step, int count) HOST_INLINE { return q.dense(step, count); });
-    dense_dot = tiling.sum(tile, [=](int64_t step, int count) HOST_INLINE {
-      return q.dense(step, count) * (x.template load<T>(step, count) - max);
+  const auto add_steps = [&](int64_t begin, int64_t end, auto& sums) HOST_INLINE {
+    auto& [sum, mass, dot] = sums;
+    const auto shifted = [&](int64_t step, int count) HOST_INLINE {
+      x.template prefetch<T>(step, tile.rows);
+      const Vec<A> v = x.template load<T>(step, count) - max;
+      if (!q.has_dense_part) return v;
+      if (!q.has_indices) q.target.template prefetch<T>(step, tile.rows);
+      const Vec<A> dense = q.dense(step, count);
+      mass += first_lanes<A>(dense, count, 0);
+      dot += first_lanes<A>(dense * v, count, 0);
+      return v;
+    };
+    tiling.sweep_exp(tile, begin, end, shifted, [&](int64_t, int count, Vec<A> power) HOST_INLINE {
+      sum += first_lanes<A>(power, count, 0);
     });
-  }
+  };
+  const auto [sum, dense_mass, dense_dot] = tiling.template sums<3>(add_steps);
 
   const Vec<A> log_sum = log_from_one<A>(sum);
   Vec<A> mass = dense_mass, loss = mass * log_sum - dense_dot, count = splat<A>(1);
@@ -77,7 +82,7 @@ void forward(const Arguments& arguments) {
     constexpr Form kForm = decltype(form)::value;
     parallel_for(chunks.size(), 1, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin * chunk; i < std::min(end * chunk, tiles); ++i) {
-        forward_tile<kForm, T>(p, p.tiling.tile(i), chunks[i / chunk]);
+        forward_tile<kForm, T>(p, i, chunks[i / chunk]);
       }
     });
   });
@@ -102,8 +107,9 @@ void forward(const Arguments& arguments) {
 }
 
 template <Form kForm, class T, class A>
-void backward_tile(const Problem<A>& p, const typename Tiling<A>::Tile tile) {
+void backward_tile(const Problem<A>& p, int64_t index) {
   const Tiling<A>& tiling = p.tiling;
+  const auto tile = tiling.tile(index);
   const Strip<A> x = adjoining_if_plain<kForm, T>(tiling.strip(p.logits, tile));
   const Strip<A> state = tiling.strip(p.state, tile);
   const Strip<A> grad_loss = tiling.strip(p.loss, tile);
@@ -118,7 +124,7 @@ void backward_tile(const Problem<A>& p, const typename Tiling<A>::Tile tile) {
   std::optional<Spikes<T, A>> spikes;
   if (q.has_indices) g = spikes.emplace(p, tile, q, x).is_ignored ? Vec<A>{} : g;
   const Vec<A> g_mass = g * tiling.load_column(tile, state, kMass);
-  const auto log_softmax = [=](int64_t step, int count) HOST_INLINE {
+  const auto log_softmax = [&](int64_t step, int count) HOST_INLINE {
     return first_lanes<A>(x.template load<T>(step, count) - max - log_sum, count, 0);
   };
 
@@ -132,7 +138,12 @@ void backward_tile(const Problem<A>& p, const typename Tiling<A>::Tile tile) {
   if (!grad) return;
   const auto write = [&](auto has_dense_part) HOST_INLINE {
     tiling.sweep_exp(tile, 0, tiling.steps(), log_softmax,
-                     [=](int64_t step, int count, Vec<A> softmax) HOST_INLINE {
+                     [&](int64_t step, int count, Vec<A> softmax) HOST_INLINE {
+                       if (tile.rows > 1) {
+                         x.template prefetch<T>(step, tile.rows);
+                         grad.template prefetch<T>(step, tile.rows);
+                         if (!q.has_indices) q.target.template prefetch<T>(step, tile.rows);
+                       }
                        Vec<A> v = g_mass * softmax;
                        if (has_dense_part) v -= g * q.dense(step, count);
                        grad.template store<T>(step, count, v);
@@ -157,7 +168,7 @@ void backward(const Arguments& arguments) {
   with_form<T>(p, [&](auto form) {
     constexpr Form kForm = decltype(form)::value;
     parallel_for(p.tiling.tiles(), p.tiling.grain(), [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin; i < end; ++i) backward_tile<kForm, T>(p, p.tiling.tile(i));
+      for (int64_t i = begin; i < end; ++i) backward_tile<kForm, T>(p, i);
     });
   });
 }

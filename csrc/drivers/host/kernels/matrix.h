@@ -58,12 +58,19 @@ struct Strip {
     if (lane_stride == sizeof(T) && count == kLanes<A>) [[likely]] {
       return load_vector<A>(reinterpret_cast<const T*>(first));
     }
-    if constexpr (std::is_same_v<T, A>) {
-      return from_lanes<A>([&](int i) HOST_INLINE {
-        return *reinterpret_cast<const T*>(first + (i < count ? i : 0) * lane_stride);
+    const auto value = [&](int i) HOST_INLINE {
+      return *reinterpret_cast<const T*>(first + (i < count ? i : 0) * lane_stride);
+    };
+    if constexpr (std::is_floating_point_v<T>) {
+      return from_lanes<A>(value);
+    } else if constexpr (std::is_same_v<A, float>) {
+      return widen(from_lanes<uint16_t, kLanes<A>>(value), T{});
+    } else {
+      return from_lanes<A>([&](int i) {
+        const T half = value(i);
+        return load_scalar<A>(&half);
       });
     }
-    return gather<T>(first, lane_stride, count);
   }
 
   template <class T>
@@ -74,7 +81,16 @@ struct Strip {
     }
     T values[kLanes<A>];
     store_vector<A>(values, v);
-    for (int i = 0; i < count; ++i) *reinterpret_cast<T*>(first + i * lane_stride) = values[i];
+    unrolled<kLanes<A>>([&](int i) HOST_INLINE {
+      if (i < count) *reinterpret_cast<T*>(first + i * lane_stride) = values[i];
+    });
+  }
+
+  // Asks for one step's share of the next tile. Where rows adjoin, that is one run of memory.
+  template <class T>
+  [[gnu::always_inline]] void prefetch(int64_t step, int rows) const {
+    const int64_t stride = std::max<int64_t>(step_stride, kLanes<A> * sizeof(T));
+    __builtin_prefetch(data + rows * row_stride + step * stride, 0, 2);
   }
 
   [[gnu::always_inline]] Vec<A> load_any(int64_t step, int count) const {
@@ -101,17 +117,8 @@ struct Strip {
   }
 
  private:
-  [[gnu::noinline]] static Vec<A> load_other(const Strip& strip, int64_t step, int count) {
+  [[gnu::noinline]] static Vec<A> load_other(Strip strip, int64_t step, int count) {
     return with_type(strip.dtype, [&](auto tag) { return strip.load<decltype(tag)>(step, count); });
-  }
-
-  template <class T>
-  static Vec<A> gather(const char* first, int64_t lane_stride, int count) {
-    if (lane_stride == 0) return splat(load_scalar<A>(reinterpret_cast<const T*>(first)));
-    T values[kLanes<A>] = {};
-    for (int i = 0; i < count; ++i)
-      values[i] = *reinterpret_cast<const T*>(first + i * lane_stride);
-    return load_vector<A>(values);
   }
 };
 

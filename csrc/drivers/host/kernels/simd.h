@@ -48,11 +48,11 @@ Vec<A> splat(A value) {
 }
 
 // Lane i is value(i). Going through an array would stall the load behind the stores.
-template <class A, class Value>
-[[gnu::always_inline]] inline Vec<A> from_lanes(const Value& value) {
+template <class A, int kCount = kLanes<A>, class Value>
+[[gnu::always_inline]] inline auto from_lanes(const Value& value) {
   return [&]<int... kLane>(std::integer_sequence<int, kLane...>) HOST_INLINE {
-    return Vec<A>{static_cast<A>(value(kLane))...};
-  }(std::make_integer_sequence<int, kLanes<A>>());
+    return typename VectorOf<A, kCount * sizeof(A)>::type{static_cast<A>(value(kLane))...};
+  }(std::make_integer_sequence<int, kCount>());
 }
 
 // Replaces the lanes from `count` on.
@@ -82,7 +82,7 @@ A fold(V v, Combine combine) {
 
 template <int kCount, class Body>
 [[gnu::always_inline]] inline void unrolled(const Body& body) {
-#pragma GCC unroll 8
+#pragma GCC unroll 16
   for (int i = 0; i < kCount; ++i) body(i);
 }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <initializer_list>
 #include <vector>
 
@@ -46,7 +47,7 @@ class Tiling {
     return std::max<int64_t>(1, 32768 / (rows_per_tile() * (columns_ + 16)));
   }
 
-  Tile tile(int64_t index) const {
+  [[gnu::always_inline]] Tile tile(int64_t index) const {
     const int64_t inner = index % tiles_per_outer_ * rows_per_tile();
     const auto rows = static_cast<int>(std::min<int64_t>(rows_per_tile(), sizes_.back() - inner));
     return {index / tiles_per_outer_, inner, rows};
@@ -104,26 +105,35 @@ class Tiling {
     });
   }
 
+  // Several sums over each row, in its lane. add_steps(begin, end, sums) adds those steps' terms.
+  // Summing in blocks keeps the rounding error of a long row small.
+  template <int kCount, class AddSteps>
+  [[gnu::always_inline]] std::array<Vec<A>, kCount> sums(AddSteps add_steps) const {
+    constexpr int64_t kBlock = 128;
+    std::array<Vec<A>, kCount> totals{};
+    for (int64_t begin = 0; begin < steps(); begin += kBlock) {
+      std::array<Vec<A>, kCount> block{};
+      add_steps(begin, std::min(begin + kBlock, steps()), block);
+      unrolled<kCount>([&](int i) HOST_INLINE { totals[i] += block[i]; });
+    }
+    if (across_rows_) return totals;
+    unrolled<kCount>([&](int i) HOST_INLINE {
+      totals[i] = splat(fold<A>(totals[i], [](auto a, auto b) { return a + b; }));
+    });
+    return totals;
+  }
+
   // Lane i of the result is the sum of term(step, count) over row i.
   template <class Term>
   [[gnu::always_inline]] Vec<A> sum(const Tile& tile, Term term) const {
-    return sum_in_blocks([&](int64_t begin, int64_t end, Vec<A>& block) HOST_INLINE {
-      block = reduce(tile, begin, end, 0, term, [](Vec<A> a, Vec<A> b) { return a + b; });
-    });
-  }
-
-  template <class Exponent>
-  [[gnu::always_inline]] Vec<A> sum_exp(const Tile& tile, Exponent exponent) const {
-    return sum_in_blocks([&](int64_t begin, int64_t end, Vec<A>& block) HOST_INLINE {
-      sweep_exp(tile, begin, end, exponent, [&](int64_t, int count, Vec<A> power) HOST_INLINE {
-        block += first_lanes<A>(power, count, 0);
-      });
-    });
+    return sums<1>([&](int64_t begin, int64_t end, auto& block) HOST_INLINE {
+      block[0] = reduce(tile, begin, end, 0, term, [](Vec<A> a, Vec<A> b) { return a + b; });
+    })[0];
   }
 
   // Lane i of the result is the largest value of row i, unless the row holds a NaN.
   template <class T>
-  Vec<A> max(const Tile& tile, const Strip<A> strip) const {
+  [[gnu::always_inline]] Vec<A> max(const Tile& tile, const Strip<A>& strip) const {
     const auto value = [&](int64_t step, int count)
                            HOST_INLINE { return strip.template load<T>(step, count); };
     const Vec<A> most = reduce(tile, 0, steps(), -std::numeric_limits<A>::infinity(), value,
@@ -183,19 +193,6 @@ class Tiling {
       result = combine(first_lanes<A>(term(step, count), count, neutral), result);
     });
     return result;
-  }
-
-  // Summing in blocks keeps the rounding error of a long row small.
-  template <class AddSteps>
-  [[gnu::always_inline]] Vec<A> sum_in_blocks(AddSteps add_steps) const {
-    constexpr int64_t kBlock = 128;
-    Vec<A> total{};
-    for (int64_t begin = 0; begin < steps(); begin += kBlock) {
-      Vec<A> block{};
-      add_steps(begin, std::min(begin + kBlock, steps()), block);
-      total += block;
-    }
-    return across_rows_ ? total : splat(fold<A>(total, [](auto a, auto b) { return a + b; }));
   }
 
   void merge_with_previous(size_t dim, std::initializer_list<Matrix*> matrices) {
