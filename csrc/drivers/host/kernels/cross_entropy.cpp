@@ -1,6 +1,5 @@
 // The sweeps of cross-entropy, forward and backward. cross_entropy_terms.h has the formulas.
 
-#include <optional>
 #include <string>
 
 #include "drivers/host/failure.h"
@@ -15,6 +14,14 @@ struct Totals {
   double divisor = 0;
   std::string bad_target;
 };
+
+template <class A>
+[[gnu::always_inline]] inline double total(Vec<A> by_row, int rows) {
+  if (rows == 1) return by_row[0];
+  using Doubles = typename VectorOf<double, kLanes<A> * sizeof(double)>::type;
+  return fold<double>(__builtin_convertvector(first_lanes<A>(by_row, rows, 0), Doubles),
+                      [](auto a, auto b) { return a + b; });
+}
 
 template <Form kForm, class T, class A>
 void forward_tile(const Problem<A>& p, int64_t index, Totals& totals) {
@@ -46,10 +53,11 @@ void forward_tile(const Problem<A>& p, int64_t index, Totals& totals) {
   const Vec<A> log_sum = log_from_one<A>(sum);
   Vec<A> mass = dense_mass, loss = mass * log_sum - dense_dot, count = splat<A>(1);
   if (q.has_indices) {
-    const Spikes<T, A> spikes(p, tile, q, x);
+    const Spikes<A> spikes(p, tile, q);
+    const Vec<A> logit = spikes.template logits<T>(tiling, tile, x);
     count = spikes.weight;
     mass = spikes.is_ignored ? Vec<A>{} : mass + p.kept * count;
-    loss = spikes.is_ignored ? Vec<A>{} : loss + p.kept * count * (log_sum - (spikes.logit - max));
+    loss = spikes.is_ignored ? Vec<A>{} : loss + p.kept * count * (log_sum - (logit - max));
     if (spikes.bad_row >= 0 && totals.bad_target.empty()) {
       totals.bad_target = std::to_string(q.class_index(spikes.bad_row)) + " at row " +
                           std::to_string(tiling.row_number(tile, spikes.bad_row));
@@ -60,13 +68,8 @@ void forward_tile(const Problem<A>& p, int64_t index, Totals& totals) {
   tiling.store_column(tile, state, kMax, max);
   tiling.store_column(tile, state, kLogSum, log_sum);
   tiling.store_column(tile, state, kMass, mass);
-  double total_loss = 0, total_count = 0;
-  for (int row = 0; row < tile.rows; ++row) {
-    total_loss += loss[row];
-    total_count += count[row];
-  }
-  totals.loss += total_loss;
-  totals.divisor += total_count;
+  totals.loss += total<A>(loss, tile.rows);
+  totals.divisor += total<A>(count, tile.rows);
   if (p.reduction != MYDEV_REDUCE_NONE) return;
   for (int row = 0; row < tile.rows; ++row) losses.set(row, 0, loss[row]);
 }
@@ -121,8 +124,8 @@ void backward_tile(const Problem<A>& p, int64_t index) {
                  ? splat(grad_loss.get(0))
                  : tiling.by_row(tile, [&](int row) { return grad_loss.get(row); });
   g /= *p.divisor;
-  std::optional<Spikes<T, A>> spikes;
-  if (q.has_indices) g = spikes.emplace(p, tile, q, x).is_ignored ? Vec<A>{} : g;
+  const Spikes<A> spikes(p, tile, q);
+  g = spikes.is_ignored ? Vec<A>{} : g;
   const Vec<A> g_mass = g * tiling.load_column(tile, state, kMass);
   const auto log_softmax = [&](int64_t step, int count) HOST_INLINE {
     return first_lanes<A>(x.template load<T>(step, count) - max - log_sum, count, 0);
@@ -150,15 +153,20 @@ void backward_tile(const Problem<A>& p, int64_t index) {
                      });
   };
   q.has_dense_part ? write(std::true_type()) : write(std::false_type());
-  if (!spikes) return;
+  if (!q.has_indices) return;
 
-  // The spike's element is computed afresh, so that it is rounded to T only once.
-  Vec<A> softmax[] = {spikes->logit - max - log_sum};
-  exp_nonpositive<A>(softmax);
-  const Vec<A> v = g_mass * softmax[0] - g * (spikes->weight * (p.kept + p.spread));
+  // In a narrower T the spike's element is computed afresh, so that it is rounded only once.
+  constexpr bool kIsExact = std::is_same_v<T, A>;
+  Vec<A> v = -g * (spikes.weight * p.kept);
+  if constexpr (!kIsExact) {
+    Vec<A> softmax[] = {spikes.template logits<T>(tiling, tile, x) - max - log_sum};
+    exp_nonpositive<A>(softmax);
+    v = g_mass * softmax[0] - g * (spikes.weight * (p.kept + p.spread));
+  }
   for (int row = 0; row < tile.rows; ++row) {
-    const int64_t column = spikes->columns[row];
-    if (column >= 0) store_scalar<A>(grad.template at<T>(row, column), v[row]);
+    if (spikes.columns[row] < 0) continue;
+    T* element = grad.template at<T>(row, spikes.columns[row]);
+    store_scalar<A>(element, kIsExact ? load_scalar<A>(element) + v[row] : v[row]);
   }
 }
 

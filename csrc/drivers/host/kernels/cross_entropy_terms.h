@@ -111,31 +111,42 @@ struct Coefficients {
   bool has_indices, has_dense_part;
 };
 
-// The class indices of a tile's rows, with a lane for each.
-template <class T, class A>
+// The class indices of a tile's rows, with a lane for each. Probabilities have none.
+template <class A>
 struct Spikes {
   [[gnu::always_inline]] Spikes(const Problem<A>& p, const typename Tiling<A>::Tile& tile,
-                                const Coefficients<A>& q, const Strip<A>& x) {
-    A weights[kLanes<A>] = {}, logits[kLanes<A>] = {}, ignored[kLanes<A>] = {};
+                                const Coefficients<A>& q) {
+    if (!q.has_indices) return;
+    bool all_count = true;
     for (int row = tile.rows - 1; row >= 0; --row) {
-      const int64_t index = q.class_index(row);
-      const bool counts = p.is_class(index) && index != p.ignore_index;
-      if (!counts && index != p.ignore_index) bad_row = row;
-      columns[row] = counts ? index : -1;
-      ignored[row] = index == p.ignore_index;
-      // A bad index spoils its row.
-      weights[row] = counts ? q.class_weight(index) : ignored[row] ? 0 : NAN;
-      logits[row] = load_scalar<A>(x.template at<T>(row, counts ? index : 0));
+      const int64_t index = columns[row] = q.class_index(row);
+      if (p.is_class(index) && index != p.ignore_index) continue;
+      if (index != p.ignore_index) bad_row = row;
+      columns[row] = -1;
+      all_count = false;
     }
-    weight = p.tiling.by_row(tile, [&](int row) { return weights[row]; });
-    logit = p.tiling.by_row(tile, [&](int row) { return logits[row]; });
-    is_ignored = p.tiling.by_row(tile, [&](int row) { return ignored[row]; }) != 0;
+    if (all_count && !q.weight) return;
+    is_ignored =
+        p.tiling.by_row(tile, [&](int row) { return q.class_index(row) == p.ignore_index; }) != 0;
+    // A bad index spoils its row.
+    weight = p.tiling.by_row(
+        tile, [&](int row) { return columns[row] >= 0 ? q.class_weight(columns[row]) : NAN; });
+    weight = is_ignored ? Vec<A>{} : weight;
   }
 
-  Vec<A> weight, logit;
-  Vec<IntegerLike<A>> is_ignored;
-  int64_t columns[kLanes<A>] = {};  // -1 where a row has no spike.
-  int bad_row = -1;                 // The first whose index is out of range.
+  template <class T>
+  [[gnu::always_inline]] Vec<A> logits(const Tiling<A>& tiling,
+                                       const typename Tiling<A>::Tile& tile,
+                                       const Strip<A>& x) const {
+    return tiling.by_row(tile, [&](int row) HOST_INLINE {
+      return load_scalar<A>(x.template at<T>(row, std::max<int64_t>(columns[row], 0)));
+    });
+  }
+
+  Vec<A> weight = splat<A>(1);
+  Vec<IntegerLike<A>> is_ignored{};
+  int64_t columns[kLanes<A>];  // -1 where a row has no spike.
+  int bad_row = -1;            // The first whose index is out of range.
 };
 
 }  // namespace host::MYDEV_ISA
