@@ -48,6 +48,7 @@ bool must_decompose(const Tensors& tensors) {
 // The dtypes and shapes, in one list.
 std::vector<int64_t> outline(const Tensors& tensors) {
   std::vector<int64_t> numbers;
+  numbers.reserve(4 * tensors.size());
   for (const at::Tensor& tensor : tensors) {
     if (!tensor.defined()) continue;
     numbers.push_back(-1 - static_cast<int64_t>(tensor.scalar_type()));
@@ -105,6 +106,7 @@ Tensors detail::backward(AutogradContext* context, const FusedOp& op, const at::
 
   // One for each defined input, then one for Override::forward's other argument.
   Tensors results;
+  results.reserve(inputs.size() + 1);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].defined()) results.push_back(grads[i]);
   }

@@ -24,7 +24,7 @@ struct Override : torch::autograd::Function<Named> {
   static at::Tensor run(const Tensors& inputs, Arguments... arguments) {
     const Op op(arguments...);
     if (!detail::may_fuse(op, inputs)) return op.decompose(inputs);
-    Tensors defined;
+    c10::SmallVector<at::Tensor, 4> defined;
     std::ranges::copy_if(inputs, std::back_inserter(defined), &at::Tensor::defined);
     const Call call{inputs, op, {c10::IValue(arguments)...}};
     return Named::apply(at::TensorList(defined), &call);

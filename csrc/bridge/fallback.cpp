@@ -29,8 +29,7 @@ bool force_fallback_if_named(const std::string& op) {
   return forced.contains(op);
 }
 
-void note_fallback(const std::string& op, c10::ArrayRef<c10::IValue> arguments) {
-  if (forced.contains(op)) return;
+static std::string describe(const std::string& op, c10::ArrayRef<c10::IValue> arguments) {
   std::string call = op + "(";
   for (const c10::IValue& value : arguments) {
     for_each_tensor(value, [&](const at::Tensor& tensor) {
@@ -39,9 +38,12 @@ void note_fallback(const std::string& op, c10::ArrayRef<c10::IValue> arguments) 
           .append(c10::getDtypeNames(tensor.scalar_type()).first);
     });
   }
-  const std::string message =
-      "mydev: the driver " + driver_name() + " has no kernel for this call of " + call + ")";
-  TORCH_CHECK_NOT_IMPLEMENTED(settings().fallback != Fallback::kError, message,
+  return "mydev: the driver " + driver_name() + " has no kernel for this call of " + call + ")";
+}
+
+void note_fallback(const std::string& op, c10::ArrayRef<c10::IValue> arguments) {
+  if (forced.contains(op)) return;
+  TORCH_CHECK_NOT_IMPLEMENTED(settings().fallback != Fallback::kError, describe(op, arguments),
                               ", and MYDEV_FALLBACK=error forbids running it on the CPU");
 
   static std::mutex mutex;
@@ -49,7 +51,7 @@ void note_fallback(const std::string& op, c10::ArrayRef<c10::IValue> arguments) 
   std::unique_lock lock(mutex);
   const bool is_first = warned.insert(op).second;
   lock.unlock();
-  if (is_first) TORCH_WARN(message, ", so it runs on the CPU");
+  if (is_first) TORCH_WARN(describe(op, arguments), ", so it runs on the CPU");
 }
 
 }  // namespace mydev

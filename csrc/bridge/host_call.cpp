@@ -98,27 +98,22 @@ HostCall::~HostCall() {
 }
 
 at::Tensor HostCall::lend(c10::MaybeOwned<at::Tensor> tensor, bool writes) {
-  if (is_sparse(*tensor)) [[unlikely]]
-    return lend_sparse(std::move(tensor), writes);
-  const c10::Storage& storage = memory_.lend(*tensor);
+  const bool sparse = is_sparse(*tensor);
+  // Before the look-up, since members that were lent for reading may now be written too.
+  at::Tensor alias = sparse ? lend_members(*tensor, writes) : at::Tensor();
   if (Loan* loan = loans_.find(tensor->unsafeGetTensorImpl())) {
     loan->writes |= writes;
     return loan->alias;
   }
-  at::Tensor alias = make_alias(storage, *tensor);
+  if (!sparse) alias = make_alias(memory_.lend(*tensor), *tensor);
   return loans_.add({std::move(tensor), std::move(alias), writes}).alias;
 }
 
-at::Tensor HostCall::lend_sparse(c10::MaybeOwned<at::Tensor> tensor, bool writes) {
+at::Tensor HostCall::lend_members(const at::Tensor& sparse, bool writes) {
   const c10::InferenceMode normal_tensor(false);
-  at::Tensor alias = sparse_on(at::kCPU, *tensor, [&](const at::Tensor& member) {
+  return sparse_on(at::kCPU, sparse, [&](const at::Tensor& member) {
     return lend(c10::MaybeOwned<at::Tensor>::owned(std::in_place, member), writes);
   });
-  if (Loan* loan = loans_.find(tensor->unsafeGetTensorImpl())) {
-    loan->writes |= writes;
-    return loan->alias;
-  }
-  return loans_.add({std::move(tensor), std::move(alias), writes}).alias;
 }
 
 void HostCall::write_back() {

@@ -50,7 +50,7 @@ class HostCall {
     const void* key() const { return device->unsafeGetTensorImpl(); }
   };
 
-  at::Tensor lend_sparse(c10::MaybeOwned<at::Tensor> tensor, bool writes);
+  at::Tensor lend_members(const at::Tensor& sparse, bool writes);
 
   c10::Device device_;
   HostMemory memory_;

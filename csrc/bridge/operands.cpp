@@ -65,6 +65,10 @@ class Call {
     return accumulates || kAccumulators.contains(name) ? Needs::kSome : Needs::kNothing;
   }
 
+  bool overwrites(size_t i) const {
+    return schema_.arguments()[i].is_out() || schema_.name() == "aten::copy_";
+  }
+
   // Batch norm writes its running statistics only in training.
   bool only_reads(size_t i) const { return is_running_statistic(i) && is_zero("training"); }
 
@@ -110,7 +114,12 @@ void describe_arguments(const c10::OperatorHandle& op, const Signature& signatur
     });
     if (!has_tensors || signature.is_view) continue;
     const bool writes = signature.arguments[i].writes && !call.only_reads(i);
-    add_regions(value, call.needs(i, writes), writes ? launch.writes : launch.reads);
+    std::vector<Region>& regions = writes ? launch.writes : launch.reads;
+    const size_t first = regions.size();
+    add_regions(value, call.needs(i, writes), regions);
+    for (size_t j = first; writes && j < regions.size(); ++j) {
+      regions[j].may_keep_values = !call.overwrites(i);
+    }
   }
 }
 

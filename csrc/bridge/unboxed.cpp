@@ -15,6 +15,11 @@ namespace {
 using at::Scalar;
 using at::Tensor;
 
+// The predicate keeps it a loop; for so few numbers, a call of memcmp costs more.
+bool are_equal(at::IntArrayRef a, at::IntArrayRef b) {
+  return std::ranges::equal(a, b, [](int64_t x, int64_t y) { return x == y; });
+}
+
 // A thread's CPU tensors, each with a storage of its own, which every call points at its operands.
 class Aliases {
  public:
@@ -40,8 +45,9 @@ class Aliases {
     storage.set_data_ptr_noswap({host, c10::DeviceType::CPU});
     storage.set_nbytes(range.size);
     if (impl.dtype() != tensor.dtype()) impl.set_storage_and_dtype(impl.storage(), tensor.dtype());
-    if (impl.sizes() != tensor.sizes() || impl.strides() != tensor.strides()) {
-      impl.set_sizes_and_strides(tensor.sizes(), tensor.strides());
+    const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+    if (!are_equal(impl.sizes(), sizes) || !are_equal(impl.strides(), strides)) {
+      impl.set_sizes_and_strides(sizes, strides);
     }
     return alias;
   }

@@ -2,6 +2,7 @@
 
 #include <ATen/autocast_mode.h>
 
+#include "ops/optional_tensor.h"
 #include "runtime/activation.h"
 #include "runtime/torch_versions.h"
 
@@ -17,8 +18,7 @@ Tensor autocast_cross_entropy(const Tensor& logits, const Tensor& target,
                               c10::SymInt ignore_index, double label_smoothing) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(DispatchKey::AutocastPrivateUse1);
   std::optional<Tensor> wide = autocast::cached_cast(kFloat, weight, kDeviceType);
-  if (!(wide && wide->defined()) && isReducedFloatingType(logits.scalar_type()) &&
-      logits.dim() != 0) {
+  if (!is_given(wide) && isReducedFloatingType(logits.scalar_type()) && logits.dim() != 0) {
     wide = ones_symint(logits.sym_size(logits.dim() == 1 ? 0 : 1), logits.options().dtype(kFloat));
   }
   return cross_entropy_loss_symint(logits, target, wide, reduction, std::move(ignore_index),

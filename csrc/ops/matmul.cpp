@@ -17,11 +17,15 @@ const char* kernel_name() {
   return has_general_kernel() ? MYDEV_MATMUL : MYDEV_LARGE_MATMUL;
 }
 
-// Large is where copying the operands into panels costs little, also in each thread's share.
+// Large is where copying the operands into panels costs little, also in each thread's share, or
+// where the result is wide and the threads each copy their own part of b.
 bool is_worth_asking(const at::Tensor& a, const at::Tensor& b) {
   if (has_general_kernel()) return true;
-  const auto [shorter, longer] = std::minmax({a.size(-2), b.size(-1)});
-  return shorter >= 256 && a.size(-1) >= 256 && longer >= 256 * std::max(2, at::get_num_threads());
+  const int64_t rows = a.size(-2), depth = a.size(-1), columns = b.size(-1);
+  const int64_t threads = std::max(2, at::get_num_threads());
+  if (std::min({rows, depth, columns}) >= 256) return std::max(rows, columns) >= 256 * threads;
+  return std::min(rows, depth) >= 32 && columns >= std::max(2 * rows, 128 * threads) &&
+         rows * depth * columns >= threads << 21;
 }
 
 // beta * addend + alpha * a @ b, for matrices (ndim 2) or batches of them (3).

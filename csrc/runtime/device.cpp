@@ -31,6 +31,21 @@ void parallel_for(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_
   torch_parallel_for(begin, end, grain, body, context);
 }
 
+// Every op calls driver() and resolve() several times, so their rare work is kept out of them.
+[[gnu::noinline]] void start_using() {
+  TORCH_CHECK(!bad_fork,
+              "Cannot re-initialize mydev in forked subprocess: the parent used the device before "
+              "it forked. To use mydev with multiprocessing, use the 'spawn' start method");
+  used = true;
+  // OpenMP's threads do not survive a fork, and a parallel op would wait for them for ever.
+  if (forked) at::set_num_threads(1);
+}
+
+[[noreturn, gnu::noinline]] void throw_invalid_ordinal(int device) {
+  TORCH_CHECK(false, "mydev: invalid device ordinal ", device, "; the devices are 0 to ", count - 1,
+              " (MYDEV_DEVICE_COUNT sets how many)");
+}
+
 }  // namespace
 
 void open_driver(const Settings& settings) {
@@ -70,14 +85,8 @@ const Settings& settings() {
 }
 
 const MydevDriver& driver() {
-  TORCH_CHECK(!bad_fork,
-              "Cannot re-initialize mydev in forked subprocess: the parent used the device before "
-              "it forked. To use mydev with multiprocessing, use the 'spawn' start method");
-  if (!used.load(std::memory_order_relaxed)) {
-    used = true;
-    // OpenMP's threads do not survive a fork, and a parallel op would wait for them for ever.
-    if (forked) at::set_num_threads(1);
-  }
+  if (bad_fork || !used.load(std::memory_order_relaxed)) [[unlikely]]
+    start_using();
   return table;
 }
 
@@ -133,8 +142,7 @@ void set_current_device(c10::DeviceIndex device) {
 
 c10::DeviceIndex resolve(c10::DeviceIndex device) {
   if (device == -1) return current;
-  TORCH_CHECK(device >= 0 && device < count, "mydev: invalid device ordinal ", int{device},
-              "; the devices are 0 to ", count - 1, " (MYDEV_DEVICE_COUNT sets how many)");
+  if (device < 0 || device >= count) throw_invalid_ordinal(device);
   return device;
 }
 

@@ -35,6 +35,7 @@ struct Region : Range {
   c10::ScalarType dtype = c10::ScalarType::Byte;
   c10::DimVector sizes{}, strides{};
   Needs needs = Needs::kNothing;
+  bool may_keep_values = false;  // Of a write that may leave some elements as they were.
 };
 
 struct Launch {

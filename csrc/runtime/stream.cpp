@@ -21,11 +21,15 @@ c10::Stream make_stream(c10::DeviceIndex device, c10::StreamId id) {
   return c10::Stream(c10::Stream::UNSAFE, c10::Device(kDeviceType, device), id);
 }
 
+[[noreturn, gnu::noinline]] void throw_foreign(c10::Stream stream) {
+  TORCH_CHECK(false, "mydev: ", stream, " is not a mydev stream");
+}
+
 // Users can build a torch.Stream from any numbers.
 c10::DeviceIndex checked_device(c10::Stream stream) {
-  TORCH_CHECK(
-      stream.device_type() == kDeviceType && stream.id() >= 0 && stream.id() < kStreamsPerDevice,
-      "mydev: ", stream, " is not a mydev stream");
+  if (stream.device_type() != kDeviceType || stream.id() < 0 || stream.id() >= kStreamsPerDevice) {
+    throw_foreign(stream);
+  }
   return resolve(stream.device_index());
 }
 

@@ -5,6 +5,7 @@
 #include "runtime/order.h"
 #include "runtime/pinned_allocator.h"
 #include "sanitizer/allocations.h"
+#include "sanitizer/findings.h"
 #include "sanitizer/host_ops.h"
 #include "sanitizer/non_finite.h"
 
@@ -12,41 +13,6 @@ namespace mydev::sanitizer {
 namespace {
 
 using MaybeFinding = std::optional<Finding>;
-
-Finding race(const Access& earlier, const Access& now) {
-  return {"a race between streams: nothing orders these two accesses to the same memory",
-          {earlier.step("earlier: "), now.step("now: ")},
-          earlier.origin->op.starts_with("c10d::")
-              ? "Call wait() on the collective's work first."
-              : "Make the later stream wait for the earlier, with wait_stream() or wait_event()."};
-}
-
-Finding reuse(const Access& earlier, const Access& now, c10::Stream home) {
-  return {"a freed tensor's memory is reused while another stream may still use it",
-          {earlier.step("the freed tensor: "), now.step("the new tensor: ")},
-          earlier.origin->stream == home
-              ? "Allocate the new tensor on the stream that writes it, or call wait_stream() first."
-              : "Call record_stream() on the tensor, with the other stream, before it is freed."};
-}
-
-Finding early_host_access(const Access& copy, const Access& now) {
-  return {"a host tensor is used while a non_blocking copy of it may still be running",
-          {copy.step("the copy: "), now.step("now: ")},
-          "Wait for the copy first, with synchronize() on its stream or on an event after it."};
-}
-
-Finding unwritten(const Allocation& allocation, const Access& now) {
-  return {"an op computes on memory that was never written",
-          {{"allocated", allocation.site}, {now.origin->describe("read"), now.origin->site}},
-          "Write all of the tensor first, or make it with zeros() instead of empty()."};
-}
-
-Finding non_finite(NonFinite made, const Origin& origin) {
-  return {made == NonFinite::kNan ? "an op made a NaN, and was given none"
-                                  : "an op made an infinity, and was given none",
-          {{origin.describe("made"), origin.site}},
-          "Look for a value outside the op's domain, or one too large for the dtype."};
-}
 
 class Sanitizer final : public LaunchObserver, public OrderObserver {
  public:
@@ -81,7 +47,7 @@ class Sanitizer final : public LaunchObserver, public OrderObserver {
     if (level_ == Level::kWithNonFinite && now.has_values && computes(launch)) {
       std::vector<Region> given = launch.reads;
       std::ranges::copy_if(launch.writes, std::back_inserter(given), [&](const Region& region) {
-        return region.needs != Region::Needs::kNothing || !overwrites(launch);
+        return region.needs != Region::Needs::kNothing || region.may_keep_values;
       });
       now.given = worst_in(given, launch.stream);
     }
@@ -144,12 +110,6 @@ class Sanitizer final : public LaunchObserver, public OrderObserver {
   static bool computes(const Launch& launch) {
     return launch.kind != Launch::Kind::kCopy && launch.kind != Launch::Kind::kCollective &&
            launch.name != "fill" && !launch.means_non_finite;
-  }
-
-  // An in-place op of the bridge's may leave some of the old values.
-  static bool overwrites(const Launch& launch) {
-    return launch.kind != Launch::Kind::kBridged || launch.name.ends_with("out") ||
-           launch.name == "aten::copy_";
   }
 
   // Calls visit(region, writes) until it finds something.
