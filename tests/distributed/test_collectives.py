@@ -1,6 +1,7 @@
 """Each check_ function runs on every rank. Rank r contributes values(r), which all can work out."""
 
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from torch.distributed import ReduceOp
 from support import assert_matches, has_mapping, launches
 from support.drivers import build_driver
 from support.ranks import checks_in, run_job, serve
+
+PATIENCE = timedelta(seconds=30)  # A split does not inherit the job's timeout.
 
 
 def values(rank, count=6, dtype=torch.float32):
@@ -277,6 +280,32 @@ def check_a_late_rank_joins_each_split(rank, size, folder):
         if rank % 2:
             assert dist.get_process_group_ranks(inner) == [rank]
             dist.destroy_process_group(inner)
+        dist.destroy_process_group(pair)
+
+
+def check_a_split_that_only_its_members_ask_for_leaves_later_ones_working(rank, size, folder):
+    if dist.group.WORLD.bound_device_id is None:
+        return
+    if rank == 0:
+        dist.destroy_process_group(dist.split_group(split_ranks=[[0]]))
+    group, x = dist.split_group(split_ranks=[list(range(size))], timeout=PATIENCE), mine(rank)
+    dist.all_reduce(x, group=group)
+    assert_matches(x, everyones(size).sum(0))
+    dist.destroy_process_group(group)
+
+
+def check_a_late_rank_joins_a_split_of_a_debugged_group(rank, size, folder):
+    if dist.group.WORLD.bound_device_id is None:
+        return
+    level = dist.get_debug_level()
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    parent = dist.new_group()
+    dist.set_debug_level(level)
+    for late in range(size):
+        time.sleep(0.1 * (rank == late))
+        pair, x = dist.split_group(parent, [[0, 1], [2, 3]], timeout=PATIENCE), mine(rank)
+        dist.all_reduce(x, group=pair)
+        assert_matches(x, values(rank) + values(rank ^ 1))
         dist.destroy_process_group(pair)
 
 

@@ -19,10 +19,16 @@ def register() -> None:
 
     @functools.wraps(stock)
     def split_group(self: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        is_gloo = all(isinstance(self._get_backend(d), gloo) for d in self._device_types)
+        is_gloo = all(isinstance(_backend_of(self, d), gloo) for d in self._device_types)
         return (_split if is_gloo else stock)(self, *args, **kwargs)
 
     dist.ProcessGroup.split_group = split_group  # type: ignore[method-assign]
+
+
+def _backend_of(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """Without the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL puts around it."""
+    backend = group._get_backend(device)
+    return getattr(backend, "wrapped_pg", backend)
 
 
 def _copy_options(options: Any, memo: object) -> Any:
@@ -46,18 +52,19 @@ def _split(
     torch's own split meets once for each device type, under the group's name. A rank can then read
     the address that its peer gave for another meeting, or look under another name, and hang.
     """
-    meetings = parent.get_group_store()
-    number = meetings.add(f"splits by rank {parent.rank()}", 1)
     if parent.rank() not in ranks:
         return None
-    store = dist.PrefixStore(f"split {number} of {list(ranks)}/", meetings.clone())
-    rank, size = ranks.index(parent.rank()), len(ranks)
+    rank, size, name = ranks.index(parent.rank()), len(ranks), f"split:{list(ranks)}"
+    # Each member counts the meetings of these ranks alone, so all agree whatever else they join.
+    meetings = dist.PrefixStore(name, parent.get_group_store().clone())
+    number = meetings.add(f"joined by {rank}", 1)
+    store = dist.PrefixStore(str(number), meetings)
 
-    inherited = parent._get_backend(parent._device_types[0]).options
+    inherited = _backend_of(parent, parent._device_types[0]).options
     options = copy.deepcopy(opts if isinstance(opts, type(inherited)) else inherited)
     everyone = inherited.global_ranks_in_group or range(parent.size())
     options.global_ranks_in_group = [everyone[member] for member in ranks]
-    options.group_name = group_name or f"{parent.group_name}:split:{number}"
+    options.group_name = group_name or f"{parent.group_name}:{name}:{number}"
     options._timeout = timeout or options._timeout
     backend = dist.ProcessGroupGloo(store, rank, size, options)
 
@@ -66,5 +73,5 @@ def _split(
     for device in device_types or parent._device_types:
         group._register_backend(device, dist.ProcessGroup.BackendType.GLOO, backend)
     group._set_group_name(options.group_name)
-    group._set_group_desc(group_desc or f"{parent.group_desc}:split:{number}")
+    group._set_group_desc(group_desc or f"{parent.group_desc}:{name}")
     return group
