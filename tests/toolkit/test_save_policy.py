@@ -83,6 +83,16 @@ def test_forms_of_key(device, key, function):
     assert seen
 
 
+def test_a_librarys_function_is_not_taken_for_the_op_of_its_name():
+    def sin(x):
+        return x.cos()
+
+    sin.__module__ = "torchlike.functional"
+    with save_policy({sin: BFLOAT16}) as report:
+        sin(activation())
+    assert rows(report) == {"sin": (1, 8192, 4096)}
+
+
 def test_sees_linear_inside_attention_and_the_innermost_key_wins(device):
     attention, x = nn.MultiheadAttention(32, 2).to(device), activation(device).view(8, 8, 32)
     keys = {F.multi_head_attention_forward: BFLOAT16, "linear": Quantize(), "softmax": None}

@@ -34,7 +34,7 @@ def _target(key: object) -> tuple[object, str]:
         raise TypeError(
             f"save_policy: a key must be an op's name, a function or a Function, not {key!r}"
         )
-    if module.startswith("torch") and not module.startswith("torch_") and name in _aten_names():
+    if module.partition(".")[0] == "torch" and name in _aten_names():
         return _named(name)
     if code := getattr(inspect.unwrap(key), "__code__", None):
         return code, name
