@@ -26,10 +26,8 @@ class _SplitConv(_Split):
     ) -> torch.Tensor:
         padding = self.padding
         if self.padding_mode != "zeros":
-            input, padding = (
-                F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode),
-                0,
-            )
+            input = F.pad(input, self._reversed_padding_repeated_twice, self.padding_mode)
+            padding = 0
         return _split_grad.convolve(
             input, weight, bias, self.stride, padding, self.dilation, self.groups, self._grad_fns
         )

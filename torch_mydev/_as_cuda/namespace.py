@@ -12,18 +12,22 @@ import torch.cuda.nccl
 
 from torch_mydev import _device
 from torch_mydev._as_cuda.translating import program_is_asking, two_views
-from torch_mydev._device import _devices
+from torch_mydev._device import _devices, _history
 
 # The oldest with bfloat16, which is what programs mostly ask it for.
 _CAPABILITY = 8, 0
-_PRIVATE = ("_sleep", "_record_memory_history", "_snapshot", "_dump_snapshot")
+_PRIVATE = {
+    "_sleep": _device._sleep,
+    "_record_memory_history": _history._record_memory_history,
+    "_snapshot": _history._snapshot,
+    "_dump_snapshot": _history._dump_snapshot,
+}
 
 
 def install() -> None:
     _devices.accepted_types.add("cuda")
     ours: dict[str, Any] = {name: getattr(_device, name) for name in _device.__all__}
-    ours |= {name: getattr(_device.memory, name, _device._sleep) for name in _PRIVATE}
-    ours |= {
+    ours |= _PRIVATE | {
         "CUDAGraph": _device.Graph,
         "get_device_capability": _capability,
         "get_device_properties": _properties,

@@ -71,7 +71,7 @@ def replace_builtin(owner: Any, name: str, replacement: Callable[..., Any]) -> N
 
 
 class TranslatedBuiltin:
-    """The same for a function of torch's C++.
+    """What `translated` gives, for a function of torch's C++.
 
     It equals the function, since tensor subclasses, modes and the compiler keep tables of those.
     """

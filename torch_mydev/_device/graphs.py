@@ -82,7 +82,9 @@ class graph:
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         try:
-            # Half a step must not be left to replay.
-            self._graph.capture_end() if kind is None else self._graph.reset()
+            if kind is None:
+                self._graph.capture_end()
+            else:
+                self._graph.reset()  # Half a step must not be left to replay.
         finally:
             self._on_stream.__exit__()

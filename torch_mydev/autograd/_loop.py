@@ -24,6 +24,10 @@ def copy_of(state: Tensors) -> Tensors:
     return [tensor.detach().clone() for tensor in state]
 
 
+def _versions(state: Tensors) -> list[int]:
+    return [0 if tensor.is_inference() else tensor._version for tensor in state]
+
+
 class Past(Protocol):
     def passing(self, index: int, state: Tensors) -> None:
         """Sees the state before each step of forward, and after the last."""
@@ -33,14 +37,12 @@ class Past(Protocol):
 
 
 class Loop:
-    """The steps, and running one again for what it saves."""
-
     def __init__(self, step: Callable[[Any], Any], x: Any, saved: str) -> None:
         self.step, self.saved, self.kind = step, saved, type(x)
         self.start = list(x) if isinstance(x, tuple) else [x]
         if not self.start or not all(isinstance(item, torch.Tensor) for item in self.start):
             raise TypeError("iterate: x must be a tensor or a tuple of tensors")
-        self.versions = [0 if t.is_inference() else t._version for t in self.start]
+        self.versions = _versions(self.start)
         self.devices = list({t.device for t in self.start} - {torch.device("cpu")})
         self.autocast = [AutocastState(kind) for kind in {"cpu", *(d.type for d in self.devices)}]
         # For each step: which of its inputs need a gradient, and how many tensors it saves.
@@ -62,7 +64,7 @@ class Loop:
         return tensors
 
     def first_state(self) -> Tensors:
-        if self.versions != [0 if t.is_inference() else t._version for t in self.start]:
+        if self.versions != _versions(self.start):
             raise RuntimeError("iterate: x was modified by an inplace operation before backward")
         return self.start
 

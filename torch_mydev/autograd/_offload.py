@@ -90,7 +90,7 @@ class _Lane:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.outbound, self.inbound = torch.Stream(device), torch.Stream(device)
-        self.lock = threading.RLock()  # Backward runs on another thread.
+        self.lock = threading.RLock()  # Backward may run on another thread.
         self.newest: weakref.ref[_Parcel] | None = None
         self.leaving: deque[weakref.ref[_Parcel]] = deque()
         self.total = 0

@@ -22,10 +22,9 @@ class Checkpoints:
         return last + next_checkpoint(end - last, free + 1) if free > 0 and end - last > 1 else None
 
     def passing(self, index: int, state: Tensors, end: int | None = None) -> None:
-        # The last step is reversed first, so its state is the working one, and no checkpoint.
-        if index == self._due(self.n if end is None else end) or (
-            end is None and 0 < index == self.n - 1
-        ):
+        # The last step is reversed first, so forward keeps its state too, beyond the capacity.
+        is_last = end is None and 0 < index == self.n - 1
+        if is_last or index == self._due(self.n if end is None else end):
             self.stored.append((index, copy_of(state), self.loop.rng_state()))
 
     def state_before(self, index: int) -> Tensors:
@@ -97,10 +96,8 @@ class Inversion:
             else:
                 # Against x, or if that is 0, as a velocity may be, against the last state.
                 size = float(x.norm()) or float(last.norm())
-                error, allowed = (
-                    float((found - x).norm()),
-                    torch.finfo(x.dtype).eps ** (1 / 3) * size,
-                )
+                error = float((found - x).norm())
+                allowed = torch.finfo(x.dtype).eps ** (1 / 3) * size
             if not error <= allowed:
                 raise RuntimeError(
                     f"iterate: inverse did not get back to x: it is off by {error:.3g}, where "

@@ -18,7 +18,7 @@ from torch_mydev.ops._library import define, differentiate
 _CHUNK_ELEMENTS = 13 << 20
 _BLOCKS_A_CHUNK = 8
 
-MaybeTensor = torch.Tensor | None
+MaybeTensor = Tensor | None
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class _Call:
                 label_smoothing=self.label_smoothing,
             )
 
-    def divisor(self, target: torch.Tensor, weight: MaybeTensor) -> torch.Tensor | int:
+    def divisor(self, target: Tensor, weight: MaybeTensor) -> Tensor | int:
         if self.reduction != "mean":
             return 1
         if target.is_floating_point():
@@ -54,7 +54,7 @@ class _Call:
 
     def sweep(
         self, tensors: Sequence[Any], wanted: Sequence[bool], grad: MaybeTensor
-    ) -> tuple[torch.Tensor, list[MaybeTensor]]:
+    ) -> tuple[Tensor, list[MaybeTensor]]:
         """The loss, and for `grad` (1 if None) the gradients that are wanted."""
         input, linear_weight, bias, target, weight = tensors
         matrix, flat_bias = linear_weight.flatten(0, -2), None if bias is None else bias.flatten()
@@ -92,8 +92,8 @@ class _Call:
         return loss, grads
 
     def _block(
-        self, tensors: Sequence[Any], wanted: Sequence[bool], grad: torch.Tensor
-    ) -> tuple[torch.Tensor, list[MaybeTensor]]:
+        self, tensors: Sequence[Any], wanted: Sequence[bool], grad: Tensor
+    ) -> tuple[Tensor, list[MaybeTensor]]:
         """Each row's loss, and the gradients of logits, target and weight."""
         if not any(wanted):
             return self.losses(*tensors), [None] * len(wanted)
@@ -120,11 +120,7 @@ def _new_grads(tensors: Sequence[Any], wanted: Sequence[bool]) -> list[MaybeTens
 
 
 def _add_linear_grads(
-    grads: list[MaybeTensor],
-    rows: slice,
-    grad: torch.Tensor,
-    input: torch.Tensor,
-    matrix: torch.Tensor,
+    grads: list[MaybeTensor], rows: slice, grad: Tensor, input: Tensor, matrix: Tensor
 ) -> None:
     grad_input, grad_matrix, grad_bias = grads[:3]
     if grad_input is not None:

@@ -194,15 +194,8 @@ class _SplitGrad(torch.autograd.Function):
         )
         with no_autocast(grad):
             if input_dy is weight_dy or not for_input:
-                return (
-                    None,
-                    None,
-                    *ctx.layer.backward(weight_dy, *saved, [for_input, *for_parameters]),
-                )
-            dx = ctx.layer.backward(input_dy, *saved, [True, False, False])[0]
-            return (
-                None,
-                None,
-                dx,
-                *ctx.layer.backward(weight_dy, *saved, [False, *for_parameters])[1:],
-            )
+                dx, dw, db = ctx.layer.backward(weight_dy, *saved, [for_input, *for_parameters])
+            else:
+                dx, _, _ = ctx.layer.backward(input_dy, *saved, [True, False, False])
+                _, dw, db = ctx.layer.backward(weight_dy, *saved, [False, *for_parameters])
+        return None, None, dx, dw, db
