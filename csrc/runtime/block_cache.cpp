@@ -37,9 +37,9 @@ Stack gather(Stack (*gatherer)()) {
 BlockCache& BlockCache::of(c10::DeviceIndex device) {
   driver();  // Throws in a forked child, where the cache's lock may be held for good.
   // Never destroyed, since tensors may outlive static objects.
-  static const auto& caches = *[] {
-    auto* all = new std::vector<BlockCache*>;
-    for (c10::DeviceIndex i = 0; i < device_count(); ++i) all->push_back(new BlockCache(i));
+  static const auto caches = [] {
+    std::array<BlockCache*, kMaxDevices> all{};
+    for (c10::DeviceIndex i = 0; i < device_count(); ++i) all[i] = new BlockCache(i);
     return all;
   }();
   return *caches[resolve(device)];
@@ -53,16 +53,10 @@ Block* BlockCache::allocate(PoolId pool, c10::Stream stream, size_t requested) {
   const std::lock_guard lock(mutex_);
   if (!awaiting_streams_.empty()) recycle_finished(/*wait=*/false);
 
-  FreeList& list = free_list(pool, stream, requested <= kLargestSmallBlock);
-  if (requested > capacity_) throw_out_of_memory(list, requested, stack);
-  const size_t size = round_up(requested, kBlockUnit);
-  Block* block = take_best_fit(list, size, /*spares_large=*/true);
-  if (block == nullptr) block = grow(list, size, stack);
-  if (block == nullptr) throw_out_of_memory(list, requested, stack);
-
-  // A large list has no use for a remainder that only small requests could fill.
-  if (block->size - size > (list.is_small ? 0 : kLargestSmallBlock))
-    insert_free(split(block, size));
+  const bool is_hit = last_freed_ != nullptr && requested <= kLargestSmallBlock &&
+                      last_freed_->size == round_up(requested, kBlockUnit) && pool == 0 &&
+                      last_freed_->home->stream == stream;
+  Block* block = is_hit ? std::exchange(last_freed_, nullptr) : cut(pool, stream, requested, stack);
   block->state = Block::State::kAllocated;
   block->requested = requested;
   block->serial = ++last_serial_;
@@ -74,13 +68,37 @@ Block* BlockCache::allocate(PoolId pool, c10::Stream stream, size_t requested) {
   return block;
 }
 
+Block* BlockCache::cut(PoolId pool, c10::Stream stream, size_t requested, const Stack& stack) {
+  settle();
+  FreeList& list = free_list(pool, stream, requested <= kLargestSmallBlock);
+  if (requested > capacity_) throw_out_of_memory(list, requested, stack);
+  const size_t size = round_up(requested, kBlockUnit);
+  Block* block = take_best_fit(list, size, /*spares_large=*/true);
+  if (block == nullptr) block = grow(list, size, stack);
+  if (block == nullptr) throw_out_of_memory(list, requested, stack);
+
+  // A large list has no use for a remainder that only small requests could fill.
+  if (block->size - size > (list.is_small ? 0 : kLargestSmallBlock))
+    insert_free(split(block, size));
+  return block;
+}
+
 void BlockCache::free(Block* block) {
   const Stack stack = gather(stack_of_free);
   const std::lock_guard lock(mutex_);
   ledger_.free_requested(*block, stack);
   block->state = Block::State::kAwaitingFree;
   if (block->serial <= held_up_to_) return held_.push_back(block);
-  retire(block, stack);
+  if (!block->home->is_small || block->home->pool != 0 || !block->other_streams.empty()) {
+    return retire(block, stack);
+  }
+  settle();
+  complete_free(block, stack);
+  last_freed_ = block;
+}
+
+void BlockCache::settle() {
+  if (last_freed_ != nullptr) merge_and_list(std::exchange(last_freed_, nullptr));
 }
 
 void BlockCache::record_stream(Block* block, c10::Stream stream) {
@@ -94,6 +112,7 @@ void BlockCache::record_stream(Block* block, c10::Stream stream) {
 void BlockCache::release_unused() {
   // The long waits come first, where they hold up no other thread and Ctrl-C can end them.
   std::unique_lock lock(mutex_);
+  settle();
   std::vector<Event> events;
   for (const auto& [address, owned] : segments_) {
     const Block* block = owned.first;
@@ -107,6 +126,7 @@ void BlockCache::release_unused() {
   std::ranges::for_each(events, &Event::wait_interruptibly);
 
   lock.lock();
+  settle();
   recycle_finished(/*wait=*/true);
   release_segments(any_segment);
   // A peak from before this call is no reason to let the cache grow that large again.
@@ -171,6 +191,7 @@ Block* BlockCache::find_block(const void* address) {
 
 BlockCache::Snapshot BlockCache::snapshot() {
   const std::lock_guard lock(mutex_);
+  settle();
   Snapshot snapshot{{}, ledger_.history()};
   for (const auto& [address, owned] : segments_) {
     const FreeList& home = *owned.first->home;
@@ -278,9 +299,17 @@ void BlockCache::retire(Block* block, const Stack& stack) {
 }
 
 void BlockCache::recycle(Block* block, const Stack& stack) {
+  complete_free(block, stack);
+  merge_and_list(block);
+}
+
+void BlockCache::complete_free(Block* block, const Stack& stack) {
   ledger_.free_completed(*block, stack ? stack : block->allocated_at);
-  block->state = Block::State::kFree;
   block->allocated_at = nullptr;
+}
+
+void BlockCache::merge_and_list(Block* block) {
+  block->state = Block::State::kFree;
   if (block->next != nullptr && block->next->state == Block::State::kFree) {
     erase_free(block->next);
     absorb_next(block);
@@ -342,13 +371,14 @@ void BlockCache::throw_out_of_memory(const FreeList& list, size_t requested, con
   using c10::CachingAllocator::format_size;
   ledger_.out_of_memory(list, requested, stack);
   const size_t allocated = ledger_.allocated_bytes();
-  TORCH_CHECK_WITH(OutOfMemoryError, false, "mydev out of memory. Tried to allocate ",
-                   format_size(requested), ". mydev:", int{device_}, " has a total capacity of ",
-                   format_size(capacity_),
-                   fraction_ < 1 ? ", of which " + format_size(limit()) + " is allowed" : "", ". ",
-                   format_size(allocated), " is allocated, and ",
-                   format_size(ledger_.reserved_bytes() - allocated),
-                   " is reserved but unallocated. MYDEV_MEMORY sets the capacity.");
+  TORCH_CHECK_WITH(
+      OutOfMemoryError, false, "mydev out of memory. Tried to allocate ", format_size(requested),
+      ". mydev:", int{device_}, " has a total capacity of ", format_size(capacity_),
+      fraction_ < 1 ? ", of which " + format_size(limit()) + " is allowed" : "", ". ",
+      format_size(allocated), " is allocated, and ",
+      format_size(ledger_.reserved_bytes() - allocated), " is reserved but unallocated. ",
+      settings().memory == capacity_ ? "MYDEV_MEMORY sets the capacity."
+                                     : "The driver offers no more.");
 }
 
 }  // namespace mydev

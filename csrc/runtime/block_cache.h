@@ -45,6 +45,7 @@ class BlockCache {
   template <class Use>
   auto with_ledger(const Use& use) {
     const std::lock_guard lock(mutex_);
+    settle();
     return use(ledger_);
   }
 
@@ -65,12 +66,16 @@ class BlockCache {
   size_t limit() const { return static_cast<size_t>(fraction_ * capacity_); }
   Block* find_block(const void* address);
   FreeList& free_list(PoolId pool, c10::Stream stream, bool is_small);
+  Block* cut(PoolId pool, c10::Stream stream, size_t requested, const Stack& stack);
   Block* take_best_fit(FreeList& list, size_t size, bool spares_large);
   Block* grow(FreeList& list, size_t size, const Stack& stack);
   Block* add_segment(FreeList& list, size_t size, const Stack& stack);
   void release_segments(c10::function_ref<bool(const Segment&)> may_go);
   void retire(Block* block, const Stack& stack);
   void recycle(Block* block, const Stack& stack);
+  void complete_free(Block* block, const Stack& stack);
+  void merge_and_list(Block* block);
+  void settle();
   void recycle_finished(bool wait);
   Block* split(Block* block, size_t size);
   void absorb_next(Block* block);
@@ -85,6 +90,9 @@ class BlockCache {
   std::map<std::tuple<PoolId, c10::StreamId, bool>, FreeList> free_lists_;
   std::map<const char*, Owned, std::greater<>> segments_;  // By address.
   std::vector<std::pair<Block*, std::vector<Event>>> awaiting_streams_;
+  // A small temporary is often followed by another of its size, and merging it only to cut it
+  // again would be much of a small op's cost. All else that needs free blocks calls settle() first.
+  Block* last_freed_ = nullptr;
   Block* spare_ = nullptr;  // The first of a chain of unused Block objects.
   uint64_t last_serial_ = 0;
   int holds_ = 0;

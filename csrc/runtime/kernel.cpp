@@ -73,6 +73,19 @@ void launch_kernel(const char* name, MydevKernel kernel, c10::Stream stream,
       });
 }
 
+size_t span_of(const at::Tensor& tensor) {
+  const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
+  size_t elements = 1;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) elements += (sizes[dim] - 1) * strides[dim];
+  return elements;
+}
+
+[[noreturn, gnu::noinline]] void throw_storage_too_small(const at::Tensor& tensor, size_t needed) {
+  TORCH_CHECK(false, "mydev: a tensor of shape ", tensor.sizes(), " needs ", needed,
+              " bytes, but its storage has ", tensor.storage().nbytes(),
+              "; was the storage freed or resized?");
+}
+
 }  // namespace
 
 Range range_of(const at::Tensor& tensor) {
@@ -81,14 +94,10 @@ Range range_of(const at::Tensor& tensor) {
   if (tensor.is_nested()) return {data, storage.nbytes(), tensor.is_cpu()};
   if (tensor.numel() == 0 || tensor._is_zerotensor()) return {data, 0, tensor.is_cpu()};
 
-  const at::IntArrayRef sizes = tensor.sizes(), strides = tensor.strides();
-  size_t elements = 1;
-  for (size_t dim = 0; dim < sizes.size(); ++dim) elements += (sizes[dim] - 1) * strides[dim];
-  const size_t offset = tensor.storage_offset() * tensor.itemsize();
-  const size_t size = elements * tensor.itemsize();
-  TORCH_CHECK(offset + size <= storage.nbytes(), "mydev: a tensor of shape ", sizes, " needs ",
-              offset + size, " bytes, but its storage has ", storage.nbytes(),
-              "; was the storage freed or resized?");
+  const size_t elements = tensor.is_contiguous() ? tensor.numel() : span_of(tensor);
+  const size_t item = tensor.itemsize();
+  const size_t offset = tensor.storage_offset() * item, size = elements * item;
+  if (offset + size > storage.nbytes()) throw_storage_too_small(tensor, offset + size);
   return {data + offset, size, tensor.is_cpu()};
 }
 

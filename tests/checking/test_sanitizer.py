@@ -315,6 +315,15 @@ def test_nan_is_only_looked_for_on_request():
     (-ready(2)).log()
 
 
+def test_a_nan_that_an_output_held_excuses_only_an_op_that_may_keep_it():
+    x, grad, out = ready(2), ready(2) * torch.inf, ready(2) * torch.nan
+    zero = x * 0
+    with sanitize(nan=True):
+        out.index_fill_(0, index()[:1], 1)
+        with caught("made a NaN"):
+            torch.ops.aten.sigmoid_backward.grad_input(grad, zero, grad_input=out)
+
+
 def test_infinities_that_are_meant_pass_until_they_make_a_nan():
     with sanitize(nan=True):
         scores = ready(2, 2).masked_fill(torch.eye(2, device="mydev").bool(), -torch.inf)

@@ -29,7 +29,9 @@ def integers(*shape):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("shape", [(257, 300, 4131), (613, 515, 259), (384, 256, 512)])
+@pytest.mark.parametrize(
+    "shape", [(257, 300, 4131), (613, 515, 259), (384, 256, 512), (33, 530, 263), (125, 32, 1100)]
+)
 def test_edges_blocks_and_layouts(shape, layout):
     rows, depth, columns = shape
     a, b = integers(rows, depth), integers(depth, columns)

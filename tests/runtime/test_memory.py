@@ -142,6 +142,27 @@ def test_fraction_limits_the_cache():
             mydev.set_per_process_memory_fraction(bad)
 
 
+def test_the_last_freed_block_serves_its_size_and_stream_and_else_merges():
+    address = allocate(1024).data_ptr()
+    assert allocate(1000).data_ptr() == address
+    with mydev.Stream():
+        assert allocate(1024).data_ptr() != address
+    allocate(1024)
+    with mydev.use_mem_pool(mydev.MemPool()):
+        assert allocate(1024).data_ptr() != address
+    allocate(1024)
+    assert allocate(4096).data_ptr() == address
+    assert mydev.memory_stats()["inactive_split_bytes.all.current"] == 0
+    allocate(1024)
+    mydev.empty_cache()
+    assert mydev.memory_reserved() == 0
+
+
+def test_an_error_says_when_the_cap_is_not_what_limits():
+    code = 'import torch, torch_mydev; torch.empty(1 << 50, device="mydev")'
+    assert "The driver offers no more" in run_python(code, check=False, MYDEV_MEMORY="999TB").stderr
+
+
 def test_cap_releases_the_cache_then_raises_and_the_program_goes_on():
     code = """
         import torch, torch_mydev

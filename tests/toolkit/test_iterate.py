@@ -206,6 +206,15 @@ def test_wrong_inverse_is_reported(device):
         y.sum().backward()
 
 
+def test_wrong_inverse_is_reported_where_a_float16_norm_would_overflow(device):
+    x = torch.full((100,), 10_000, dtype=torch.float16, device=device, requires_grad=True)
+    y = iterate(torch.neg, x, 3, inverse=torch.neg)
+    y.sum().backward()
+    y = iterate(torch.neg, x, 3, inverse=lambda x: x / 2)
+    with pytest.raises(RuntimeError, match="inverse did not get back to x"):
+        y.sum().backward()
+
+
 def test_what_would_give_a_wrong_gradient_raises():
     x, w = torch.rand(3), torch.rand(3, requires_grad=True)
     y = iterate(lambda x: x * w, x, 3)

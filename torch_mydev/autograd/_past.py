@@ -95,8 +95,8 @@ class Inversion:
                 error, allowed = float((found != x).sum()), 0.0
             else:
                 # Against x, or if that is 0, as a velocity may be, against the last state.
-                size = float(x.norm()) or float(last.norm())
-                error = float((found - x).norm())
+                size = _norm(x) or _norm(last)
+                error = _norm(found - x)
                 allowed = torch.finfo(x.dtype).eps ** (1 / 3) * size
             if not error <= allowed:
                 raise RuntimeError(
@@ -104,3 +104,8 @@ class Inversion:
                     f"{allowed:.3g} is allowed, so the gradients are wrong. It must undo step, "
                     "and do so stably; otherwise use checkpoints."
                 )
+
+
+def _norm(x: torch.Tensor) -> float:
+    """In float32 at least, since a float16 norm overflows at 65504."""
+    return float(torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)))

@@ -132,10 +132,10 @@ class _Linear:
     def backward(
         self, grad: torch.Tensor, input: torch.Tensor, weight: torch.Tensor, wanted: Sequence[bool]
     ) -> list[MaybeTensor]:
-        rows = grad.reshape(-1, grad.shape[-1])
+        rows = grad.reshape(grad.shape[:-1].numel(), grad.shape[-1])
         return [
             grad @ weight.conj() if wanted[0] else None,
-            rows.T @ input.reshape(-1, input.shape[-1]).conj() if wanted[1] else None,
+            rows.T @ input.reshape(len(rows), input.shape[-1]).conj() if wanted[1] else None,
             rows.sum(0) if wanted[2] else None,
         ]
 

@@ -65,8 +65,9 @@ class Queue {
     Clock::time_point worker_starts_at;
   };
 
-  // Most large tasks are waited for at once, by the next bridged op. Its thread already has an
-  // OpenMP team, which would spin on the cores that the worker's team needs.
+  // How long the worker leaves a large task to a waiter. Most are waited for at once, by the next
+  // bridged op. Its thread already has an OpenMP team, which would spin on the cores that the
+  // worker's team needs.
   static constexpr auto kGrace = 1000us;
 
   uint64_t enqueue(Task task);
