@@ -56,6 +56,7 @@ def test_a_module_under_the_sanitizer(tmp_path):
     ("arguments", "message"),
     [
         ([], "give a script"),
+        (["-c", "print(1)"], "usage: mydev run [options] (SCRIPT | -m MODULE)"),
         (["missing.py"], "there is no file missing.py"),
         (["--memory", "lots", "setup.py"], '--memory "lots" is not a size'),
     ],

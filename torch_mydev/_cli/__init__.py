@@ -13,12 +13,16 @@ def main() -> int:
     )
     parser.add_argument("--version", action="version", version=torch_mydev.__version__)
     parser.set_defaults(needs_device=True)
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
     for command in (info, demo, run, conformance, new, check_driver, census, replay):
         command.add_to(commands)
 
-    arguments = parser.parse_args()
-    if "run" not in arguments:
+    arguments, unknown = parser.parse_known_args()
+    if unknown:  # parse_args() would show the top level's usage, which lacks the command's options.
+        commands.choices.get(arguments.command, parser).error(
+            f"unrecognized arguments: {' '.join(unknown)}"
+        )
+    if arguments.command is None:
         parser.print_help()
         return 0
     try:
