@@ -73,6 +73,18 @@ def test_first_difference_is_named_and_replays(tmp_path, change, arguments, name
     assert (mended.returncode, "agrees with the CPU" in mended.stdout) == (0, True)
 
 
+def test_a_difference_in_a_library_is_placed_at_the_programs_line(tmp_path):
+    packages = tmp_path / "site-packages"
+    packages.mkdir()
+    (packages / "library.py").write_text("def reset(x):\n    x.fill_(3)")
+    program = "import torch, torch_mydev, library\nlibrary.reset(torch.ones(5).to('mydev'))"
+    (tmp_path / "program.py").write_text(program)
+    driver = build_driver(tmp_path, "table.fill = fill_one_short")
+    settings = {"MYDEV_DRIVER": driver, "PYTHONPATH": f"{ROOT}:{packages}"}
+    message = python(tmp_path, "program.py", MYDEV_COMPARE=1, **settings).stderr
+    assert "program.py:2: library.reset(" in message
+
+
 def test_a_mask_or_a_small_scale_hides_no_difference():
     x, mask = torch.randn(8, 8), torch.full((8, 8), -1e9).triu(1)
     assert Call("aten::add.Tensor", [x, mask, 1]).fault_in(mask + x) is None

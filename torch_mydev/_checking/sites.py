@@ -10,7 +10,7 @@ from collections.abc import Mapping
 import torch
 
 # The folders of torch and of this package.
-PLUMBING = tuple(
+_PLUMBING = tuple(
     os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__))
 )
 
@@ -22,13 +22,16 @@ Waits = Mapping[tuple[str, str, int], int]
 def track() -> None:
     from torch_mydev import _C
 
-    _C.rank_files_with(_rank)
+    _C.rank_files_with(rank)
 
 
-def _rank(file: str) -> int:
-    """A program that is itself installed has no line of rank 0, and gets a library's."""
+def rank(file: str) -> int:
+    """The site is the innermost frame of the lowest rank, which is 0 for the user's own files.
+
+    A program that is itself installed has no line of rank 0, and gets a library's.
+    """
     is_generated = "torchinductor" in file or file.startswith(("<eval_with_key>", "<frozen"))
-    if is_generated or file.startswith(PLUMBING):
+    if is_generated or file.startswith(_PLUMBING):
         return 3
     if "-packages" + os.sep in file:
         return 1

@@ -17,7 +17,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from torch_mydev._activation import NAME
-from torch_mydev._checking.sites import PLUMBING
+from torch_mydev._checking import sites
 from torch_mydev._saving import plain_saving
 from torch_mydev.conformance._judging.describing import describe_call
 from torch_mydev.conformance._judging.moving import Mover, tensors_in
@@ -167,8 +167,8 @@ def _where() -> str:
     # A backward may run on a thread of autograd's own, while the main one waits in backward().
     main = sys._current_frames().get(threading.main_thread().ident or 0)
     frames = [*traceback.extract_stack(main), *traceback.extract_stack()]
-    own = [frame for frame in frames if not frame.filename.startswith(PLUMBING)] or frames
-    line = f"at {own[-1].filename}:{own[-1].lineno}" + (f": {own[-1].line}" if own[-1].line else "")
+    site = min(reversed(frames), key=lambda frame: sites.rank(frame.filename))
+    line = f"at {site.filename}:{site.lineno}" + (f": {site.line}" if site.line else "")
     node = torch._C._current_autograd_node()
     return line if node is None else f"{line}, in {node.name()}"
 
