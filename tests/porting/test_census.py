@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import torch_mydev
 from support import run
+from torch_mydev._porting.census import Census, Row
 
 
 def test_counts_calls_bytes_and_dtypes_by_path(backward_thread):
@@ -43,6 +44,12 @@ def test_an_error_in_the_block_leaves_the_rows_and_stops_the_count():
     with torch_mydev.census() as nothing:
         pass
     assert str(nothing) == "nothing ran on the device"
+
+
+def test_columns_line_up_whatever_the_paths():
+    rows = [Row("op", path, 1, 0.5, 8, []) for path in ("bridged", "compiled", "collective")]
+    lines = str(Census(rows)).splitlines()[1:-1]
+    assert len({line.index("50") for line in lines}) == 1
 
 
 def test_command_passes_arguments_output_and_status_on(tmp_path):

@@ -34,8 +34,9 @@ class Census:
         if not self.rows:
             return "nothing ran on the device"
         total = sum(row.seconds for row in self.rows) or 1
-        width = max(len(row.op) for row in self.rows)
-        line = f"{{:<{width}}}  {{:<7}}  {{:>8}}  {{:>10}}  {{:>6}}  {{:>15}}  {{}}".format
+        ops = max(len(row.op) for row in self.rows)
+        paths = max(len(row.path) for row in self.rows)
+        line = f"{{:<{ops}}}  {{:<{paths}}}  {{:>8}}  {{:>10}}  {{:>6}}  {{:>15}}  {{}}".format
         lines = [line("op", "path", "calls", "ms", "share", "bytes", "dtypes")]
         for row in self.rows:
             figures = (f"{row.calls:,}", f"{row.seconds * 1e3:,.2f}", f"{row.seconds / total:.1%}")
