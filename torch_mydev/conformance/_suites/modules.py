@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from torch_mydev.conformance._judging.describing import describe_call
 from torch_mydev.conformance._judging.moving import Mover, layouts_for, tensors_in
+from torch_mydev.conformance._judging.outcomes import gradients
 from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._judging.tolerances import override_in
 from torch_mydev.conformance._judging.trials import (
@@ -21,7 +22,6 @@ from torch_mydev.conformance._judging.trials import (
     Rules,
     compare,
     compare_non_contiguous,
-    gradients,
 )
 from torch_mydev.conformance._suites import Entry
 from torch_mydev.conformance._suites.errors import check_error

@@ -20,16 +20,15 @@ from torch_mydev.conformance._judging.moving import (
     tensors_in,
     with_gaps,
 )
+from torch_mydev.conformance._judging.outcomes import aliasing, gradients
 from torch_mydev.conformance._judging.run import Run, Wrong
 from torch_mydev.conformance._judging.tolerances import override_in
 from torch_mydev.conformance._judging.trials import (
     Kind,
     Outcomes,
     Rules,
-    aliasing,
     compare,
     compare_non_contiguous,
-    gradients,
 )
 from torch_mydev.conformance._suites import Entry
 from torch_mydev.conformance._suites.errors import check_error
