@@ -1,6 +1,6 @@
 """Grades a torch backend against the CPU. `python -m torch_mydev conformance` runs it.
 
-It reaches a device through torch's public interface alone, and imports nothing of mydev.
+It reaches a device through torch's public interface alone, and needs nothing of mydev compiled.
 """
 
 import torch

@@ -18,6 +18,17 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def compressed_indices(sparse: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The compressed indices and the plain ones, whether it is stored by rows or by columns."""
+    if sparse.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return sparse.crow_indices(), sparse.col_indices()
+    return sparse.ccol_indices(), sparse.row_indices()
+
+
 def widest(dtype: torch.dtype) -> torch.dtype:
     if dtype.is_complex:
         return torch.complex128
@@ -54,8 +65,9 @@ class Mover:
     def dtype(self, dtype: torch.dtype) -> torch.dtype:
         return widest(dtype) if self._widen else dtype
 
-    def made(self, tensor: torch.Tensor) -> bool:
-        return id(tensor) in self._made
+    def copies_in(self, tree: Any) -> list[torch.Tensor]:
+        """Those of the tree's tensors that this mover made."""
+        return [tensor for tensor in tensors_in(tree) if id(tensor) in self._made]
 
     def _move(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.device.type in ("cpu", self._source):
@@ -134,8 +146,7 @@ def _in_order(tensor: torch.Tensor, outermost_first: list[int]) -> torch.Tensor:
 
 def garbage(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     """Integers may be indices, so they get a value that a kernel survives reading by mistake."""
-    is_inexact = dtype.is_floating_point or dtype.is_complex
-    return torch.full(shape, torch.nan if is_inexact else 1).to(dtype)
+    return torch.full(shape, torch.nan if is_inexact(dtype) else 1).to(dtype)
 
 
 def _filled(layout: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:

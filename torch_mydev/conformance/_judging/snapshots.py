@@ -7,6 +7,8 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_leaves
 
+from torch_mydev.conformance._judging.moving import compressed_indices
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -75,11 +77,8 @@ def _is_well_formed(sparse: torch.Tensor) -> bool:
                 sparse._indices(), sparse._values(), sparse.shape, sparse.is_coalesced()
             )
         else:
-            by_rows = sparse.layout in (torch.sparse_csr, torch.sparse_bsr)
-            compressed = sparse.crow_indices() if by_rows else sparse.ccol_indices()
-            plain = sparse.col_indices() if by_rows else sparse.row_indices()
             torch._validate_sparse_compressed_tensor_args(
-                compressed, plain, sparse.values(), sparse.shape, sparse.layout
+                *compressed_indices(sparse), sparse.values(), sparse.shape, sparse.layout
             )
     except RuntimeError:
         return False

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.testing._comparison import default_tolerances
 
+from torch_mydev.conformance._judging.moving import is_inexact
+
 # The test classes that compare a device with a reference, in eager mode.
 _COMPARING_TESTS = (None, "TestCommon", "TestModule", "TestOptimRenewed")
 
@@ -19,7 +21,7 @@ class Tolerance(NamedTuple):
 
     def for_dtype(self, dtype: torch.dtype) -> "Tolerance":
         """The looser of this override and the dtype's default. Integers are exact."""
-        if not (dtype.is_floating_point or dtype.is_complex):
+        if not is_inexact(dtype):
             return Tolerance()
         rtol, atol = default_tolerances(dtype)
         return Tolerance(max(rtol, self.rtol), max(atol, self.atol))

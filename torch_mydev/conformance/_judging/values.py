@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 import torch
 
-from torch_mydev.conformance._judging.moving import widest
+from torch_mydev.conformance._judging.moving import is_inexact, widest
 from torch_mydev.conformance._judging.tolerances import Tolerance
 
 # The CPU's result in the dtype under test and in 64 bits: for the inputs, then for nearby ones.
@@ -54,8 +54,7 @@ def difference(
 def comparable(values: torch.Tensor) -> torch.Tensor:
     """The same values in a dtype for which the CPU has every op."""
     values = values.resolve_conj().resolve_neg()
-    is_inexact = values.is_floating_point() or values.is_complex()
-    return values.to(widest(values.dtype) if is_inexact else torch.int64)
+    return values.to(widest(values.dtype) if is_inexact(values.dtype) else torch.int64)
 
 
 def _close(a: torch.Tensor, b: torch.Tensor, tolerance: Tolerance) -> torch.Tensor:

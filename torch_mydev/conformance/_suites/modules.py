@@ -12,7 +12,7 @@ from torch.testing._internal.common_utils import set_rng_seed
 from torch.utils._pytree import tree_map_only
 
 from torch_mydev.conformance._judging.describing import describe_call
-from torch_mydev.conformance._judging.moving import Mover, layouts_for, tensors_in
+from torch_mydev.conformance._judging.moving import Mover, layouts_for
 from torch_mydev.conformance._judging.outcomes import gradients
 from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._judging.tolerances import override_in
@@ -93,7 +93,7 @@ def _moved(module: torch.nn.Module, move: Mover) -> torch.nn.Module:
 def _forward_and_backward(module: torch.nn.Module, given: Arguments, move: Mover) -> Outcomes:
     module = _moved(module, move)
     args, kwargs = move(given)
-    inputs = [tensor for tensor in tensors_in((args, kwargs)) if move.made(tensor)]
+    inputs = move.copies_in((args, kwargs))
     results = module(*args, **kwargs)
     yield "values", results
     yield "inputs", inputs

@@ -10,7 +10,7 @@ from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 from torch.testing._internal.opinfo.definitions.nested import njt_op_db
 from torch.utils._pytree import tree_map_only
 
-from torch_mydev.conformance._judging.moving import is_dense, tensors_in
+from torch_mydev.conformance._judging.moving import compressed_indices, is_dense, tensors_in
 
 # Takes the dtype, and whether the inputs require gradients.
 Samples = Callable[[torch.dtype, bool], Iterator[SampleInput]]
@@ -129,9 +129,7 @@ def _sparse_if_among(
     except RuntimeError:  # torch has no compressed tensor with an empty batch.
         return tensor
     values = torch.cat([dense.new_zeros(1), dense.flatten()])[stored.values().long()]
-    by_rows = layout in (torch.sparse_csr, torch.sparse_bsr)
-    compressed = stored.crow_indices() if by_rows else stored.ccol_indices()
-    plain = stored.col_indices() if by_rows else stored.row_indices()
+    compressed, plain = compressed_indices(stored)
     return torch.sparse_compressed_tensor(
         compressed, plain, values, dense.shape, layout=layout, requires_grad=tensor.requires_grad
     )

@@ -16,6 +16,7 @@ from torch_mydev.conformance._judging.moving import (
     Mover,
     garbage,
     is_dense,
+    is_inexact,
     layouts_for,
     tensors_in,
     with_gaps,
@@ -55,7 +56,7 @@ def entries() -> dict[str, Entry]:
             check = functools.partial(_check_op, op, samples, suffix)
             dtypes = op.supported_dtypes("cpu")
             if suffix in ("@jagged", "@nested"):  # The database makes these with randn.
-                dtypes = [dtype for dtype in dtypes if dtype.is_floating_point or dtype.is_complex]
+                dtypes = list(filter(is_inexact, dtypes))
             found[op.full_name + suffix] = Entry(check, dtypes)
         if op.error_inputs_func is not None:
             found[f"{op.full_name}@errors"] = Entry(functools.partial(_check_errors, op))
@@ -65,8 +66,7 @@ def entries() -> dict[str, Entry]:
 def _check_op(op: OpInfo, make: Samples, suffix: str, run: Run, dtype: torch.dtype) -> None:
     override = override_in(op.decorators, run.device.type, dtype)
     rules = Rules(dtype, override, values_are_undefined=op.has_nondeterministic_output)
-    differentiable = dtype in op.supported_backward_dtypes("cpu")
-    differentiable &= dtype.is_floating_point or dtype.is_complex
+    differentiable = is_inexact(dtype) and dtype in op.supported_backward_dtypes("cpu")
     differentiable &= op.full_name + suffix not in _BACKWARD_CRASHES
     with _not_seeding_themselves():
         for sample in run.samples(_until_refused(run, make(dtype, differentiable)), _describe):
@@ -121,13 +121,9 @@ def _moved(op: OpInfo, sample: SampleInput, move: Mover) -> tuple[list[Any], dic
     return [first, *args], kwargs
 
 
-def _inputs(args: list[Any], kwargs: dict[str, Any], move: Mover) -> list[torch.Tensor]:
-    return [tensor for tensor in tensors_in((args, kwargs)) if move.made(tensor)]
-
-
 def _call(op: OpInfo, sample: SampleInput, lay_out: LayOut | None, move: Mover) -> Outcomes:
     args, kwargs = _moved(op, sample, move)
-    inputs = _inputs(args, kwargs, move)
+    inputs = move.copies_in((args, kwargs))
     results = op(*args, **kwargs)
     yield "values", results
     yield "inputs", inputs
@@ -146,7 +142,7 @@ def _strides_that_matter(tensor: torch.Tensor) -> str:
 
 def _call_in_place(op: OpInfo, sample: SampleInput, move: Mover) -> Outcomes:
     args, kwargs = _moved(op, sample, move)
-    inputs = _inputs(args, kwargs, move)
+    inputs = move.copies_in((args, kwargs))
     # A view sees the change only if the op wrote to the tensor's memory.
     views = [tensor.detach() for tensor in inputs[:1] if is_dense(tensor)]
     results = op.inplace_variant(*args, **kwargs)
@@ -161,7 +157,7 @@ def _call_with_out(op: OpInfo, sample: SampleInput, prototype: Any, move: Mover)
     views = [tensor.detach() for tensor in tensors_in(out) if is_dense(tensor)]
     results = op(*args, **kwargs, out=out)
     yield "values", out
-    yield "inputs", _inputs(args, kwargs, move)
+    yield "inputs", move.copies_in((args, kwargs))
     yield "gaps", [v.as_strided(v.shape, v.stride(), 0) for v in views if v.storage_offset()]
     yield "aliasing", aliasing(results, views)
 
