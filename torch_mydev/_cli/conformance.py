@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 import importlib.util
 import signal
 import sys
@@ -16,13 +15,14 @@ from torch_mydev._build import usable_cores
 from torch_mydev._cli.arguments import check_writable, path, positive, words
 from torch_mydev.conformance._baseline import Baseline, read_baseline
 from torch_mydev.conformance._judging.describing import dtype_name
+from torch_mydev.conformance._reports import html, json_report, junit, terminal
 from torch_mydev.conformance._results import SUITES
 from torch_mydev.conformance._running.pool import Settings, WorkerError
 from torch_mydev.conformance._running.target import Target
 
 _FAILED, _COULD_NOT_RUN, _INTERRUPTED = 1, 2, 130
 _NEEDS = ("expecttest", "numpy", "tqdm")
-_REPORTS = {"json": "json_report", "html": "html", "junit": "junit"}  # By flag, the module.
+_REPORTS = {"json": json_report.render, "html": html.render, "junit": junit.render}  # By flag.
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
 _MOST_DEFAULT_JOBS = 8  # Each worker takes about half a gigabyte.
 
@@ -67,7 +67,6 @@ def run(arguments: argparse.Namespace) -> int:
 def _grade(arguments: argparse.Namespace) -> int:
     if missing := [name for name in _NEEDS if importlib.util.find_spec(name) is None]:
         raise ValueError(f"it needs more packages: pip install {' '.join(missing)}")
-    from torch_mydev.conformance._reports import terminal
     from torch_mydev.conformance._running.sweep import Selection, sweep
 
     baseline = read_baseline(arguments.baseline) if arguments.baseline else Baseline()
@@ -79,8 +78,7 @@ def _grade(arguments: argparse.Namespace) -> int:
 
     with sweep(_target(arguments), selection, settings, arguments.fresh) as report:
         for flag, file in outputs.items():
-            form = importlib.import_module(f"torch_mydev.conformance._reports.{_REPORTS[flag]}")
-            file.write_text(form.render(report, baseline), encoding="utf-8")
+            file.write_text(_REPORTS[flag](report, baseline), encoding="utf-8")
     encoding = sys.stdout.encoding
     print(terminal.render(report, baseline).encode(encoding, "backslashreplace").decode(encoding))
     if all(result.verdict == "skipped" for result in report.results):

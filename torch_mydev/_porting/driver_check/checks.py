@@ -11,7 +11,7 @@ from typing import Any
 
 from torch_mydev._porting.driver_check import abi
 from torch_mydev._porting.driver_check.abi import Ptr
-from torch_mydev._porting.driver_check.driver import MIB, Absent, Driver, expect
+from torch_mydev._porting.driver_check.driver import MIB, Absent, Driver, Fault, expect
 
 # (offset, size). Drivers tend to go wrong where either is no multiple of a word or a page.
 _RANGES = [(0, 1), (1, 1), (3, 5), (64, 63), (4095, 4098), (7, MIB + 1), (2 * MIB - 3, 3)]
@@ -49,10 +49,9 @@ def round_trip(d: Driver) -> None:
         d.wait(stream)
         if bytes(target) != data:
             time.sleep(1)
-            expect(
-                bytes(target) != data, "stream_synchronize", "it returns before the work is done"
-            )
-            expect(False, "copy_to_device or copy_to_host", "bytes do not come back as they went")
+            if bytes(target) == data:
+                raise Fault("stream_synchronize", "it returns before the work is done")
+            raise Fault("copy_to_device or copy_to_host", "bytes do not come back as they went")
         d.stream_destroy(stream)
         d.buffer_destroy(buffer)
 

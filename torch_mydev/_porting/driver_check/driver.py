@@ -52,11 +52,9 @@ class Driver:
     def __getattr__(self, slot: str) -> Callable[..., Any]:
         def call(*arguments: Any) -> Any:
             result = self.raw(slot, *arguments)
-            may_wait = slot.endswith(("_query", "_synchronize"))
-            if abi.SLOTS[slot][0] is ctypes.c_int and result not in (
-                abi.OK,
-                abi.NOT_READY * may_wait,
-            ):
+            is_status = abi.SLOTS[slot][0] is ctypes.c_int
+            is_pending = result == abi.NOT_READY and slot.endswith(("_query", "_synchronize"))
+            if is_status and result != abi.OK and not is_pending:
                 raise Fault(slot, f"it failed with status {result}: {self.message()}")
             return result
 
