@@ -126,7 +126,6 @@ void BlockCache::release_unused() {
   std::ranges::for_each(events, &Event::wait_interruptibly);
 
   lock.lock();
-  settle();
   recycle_finished(/*wait=*/true);
   release_segments(any_segment);
   // A peak from before this call is no reason to let the cache grow that large again.
@@ -323,6 +322,7 @@ void BlockCache::merge_and_list(Block* block) {
 }
 
 void BlockCache::recycle_finished(bool wait) {
+  settle();
   std::erase_if(awaiting_streams_, [&](const auto& entry) {
     if (wait) std::ranges::for_each(entry.second, &Event::wait);
     if (!std::ranges::all_of(entry.second, &Event::is_done)) return false;

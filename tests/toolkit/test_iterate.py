@@ -208,9 +208,9 @@ def test_wrong_inverse_is_reported(device):
 
 def test_wrong_inverse_is_reported_where_a_float16_norm_would_overflow(device):
     x = torch.full((100,), 10_000, dtype=torch.float16, device=device, requires_grad=True)
-    y = iterate(torch.neg, x, 3, inverse=torch.neg)
-    y.sum().backward()
-    y = iterate(torch.neg, x, 3, inverse=lambda x: x / 2)
+    w = torch.ones_like(x, requires_grad=True)
+    iterate(lambda x: x * w, x, 3, inverse=lambda x: x / w).sum().backward()
+    y = iterate(lambda x: x * w, x, 3, inverse=lambda x: x / 2)
     with pytest.raises(RuntimeError, match="inverse did not get back to x"):
         y.sum().backward()
 

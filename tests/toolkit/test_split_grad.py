@@ -154,10 +154,11 @@ def test_frozen_linear_layer_does_not_save_its_input():
     assert_close(x.grad, 1 + layer.weight.sum(0))
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
 @pytest.mark.parametrize(("inputs", "outputs"), [(0, 3), (3, 0)])
 def test_a_linear_layer_may_have_no_features(device, inputs, outputs):
     x = torch.randn(2, 4, inputs, device=device, requires_grad=True)
-    weight = torch.randn(outputs, inputs, device=device, requires_grad=True)
-    y = ops.split_grad_linear(x, weight, input_grad_fn=torch.neg, weight_grad_fn=torch.neg)
-    for grad, source in zip(torch.autograd.grad(y.sum(), (x, weight)), (x, weight), strict=True):
+    layer = nn.Linear(inputs, outputs, bias=False, device=device)
+    y, sources = split_grad(layer, torch.neg, torch.neg)(x), (x, layer.weight)
+    for grad, source in zip(torch.autograd.grad(y.sum(), sources), sources, strict=True):
         assert torch.equal(grad, torch.zeros_like(source))
