@@ -79,13 +79,15 @@ void forward(const Arguments& arguments) {
   const Problem<A> p(arguments);
 
   // Chunks depend on the shape alone, so that any number of threads gives the same sum.
-  const int64_t tiles = p.tiling.tiles(), chunk = p.tiling.grain();
-  std::vector<Totals> chunks((tiles + chunk - 1) / chunk);
+  const int64_t tiles = p.tiling.tiles(), count = (tiles - 1) / p.tiling.grain() + 1;
+  std::vector<Totals> chunks(count);
   with_form<T>(p, [&](auto form) {
     constexpr Form kForm = decltype(form)::value;
-    parallel_for(chunks.size(), 1, [&](int64_t begin, int64_t end) {
-      for (int64_t i = begin * chunk; i < std::min(end * chunk, tiles); ++i) {
-        forward_tile<kForm, T>(p, i, chunks[i / chunk]);
+    parallel_for(count, 1, [&](int64_t begin, int64_t end) {
+      for (int64_t chunk = begin; chunk < end; ++chunk) {
+        for (int64_t i = chunk * tiles / count, last = (chunk + 1) * tiles / count; i < last; ++i) {
+          forward_tile<kForm, T>(p, i, chunks[chunk]);
+        }
       }
     });
   });
@@ -163,10 +165,16 @@ void backward_tile(const Problem<A>& p, int64_t index) {
     exp_nonpositive<A>(softmax);
     v = g_mass * softmax[0] - g * (spikes.weight * (p.kept + p.spread));
   }
+  T values[kLanes<A>];
+  store_vector<A>(values, v);
   for (int row = 0; row < tile.rows; ++row) {
     if (spikes.columns[row] < 0) continue;
-    T* element = grad.template at<T>(row, spikes.columns[row]);
-    store_scalar<A>(element, kIsExact ? load_scalar<A>(element) + v[row] : v[row]);
+    T& element = *grad.template at<T>(row, spikes.columns[row]);
+    if constexpr (kIsExact) {
+      element += values[row];
+    } else {
+      element = values[row];
+    }
   }
 }
 

@@ -138,9 +138,10 @@ struct Spikes {
   [[gnu::always_inline]] Vec<A> logits(const Tiling<A>& tiling,
                                        const typename Tiling<A>::Tile& tile,
                                        const Strip<A>& x) const {
-    return tiling.by_row(tile, [&](int row) HOST_INLINE {
-      return load_scalar<A>(x.template at<T>(row, std::max<int64_t>(columns[row], 0)));
-    });
+    const auto logit = [&](int row) HOST_INLINE {
+      return *x.template at<T>(row, std::max<int64_t>(columns[row], 0));
+    };
+    return tiling.template by_row<T>(tile, logit);
   }
 
   Vec<A> weight = splat<A>(1);

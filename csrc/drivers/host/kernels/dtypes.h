@@ -115,6 +115,17 @@ void store_scalar(T* to, A value) {
   }
 }
 
+// Lane i is value(i), which is a T.
+template <class A, class T, class Value>
+[[gnu::always_inline]] inline Vec<A> gather(const Value& value) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return from_lanes<A>(value);
+  } else {
+    const auto bits = from_lanes<uint16_t, kLanes<A>>(value);
+    return load_vector<A>(reinterpret_cast<const T*>(&bits));
+  }
+}
+
 }  // namespace host::MYDEV_ISA
 
 // Adds function<T> to the kernel table under `name`, for each floating-point dtype.

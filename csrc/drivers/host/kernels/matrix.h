@@ -58,19 +58,9 @@ struct Strip {
     if (lane_stride == sizeof(T) && count == kLanes<A>) [[likely]] {
       return load_vector<A>(reinterpret_cast<const T*>(first));
     }
-    const auto value = [&](int i) HOST_INLINE {
+    return gather<A, T>([&](int i) HOST_INLINE {
       return *reinterpret_cast<const T*>(first + (i < count ? i : 0) * lane_stride);
-    };
-    if constexpr (std::is_floating_point_v<T>) {
-      return from_lanes<A>(value);
-    } else if constexpr (std::is_same_v<A, float>) {
-      return widen(from_lanes<uint16_t, kLanes<A>>(value), T{});
-    } else {
-      return from_lanes<A>([&](int i) {
-        const T half = value(i);
-        return load_scalar<A>(&half);
-      });
-    }
+    });
   }
 
   template <class T>
@@ -89,8 +79,10 @@ struct Strip {
   // Asks for one step's share of the next tile. Where rows adjoin, that is one run of memory.
   template <class T>
   [[gnu::always_inline]] void prefetch(int64_t step, int rows) const {
+    constexpr int64_t kTwoLines = 128;  // A nearer tile is in cache already.
     const int64_t stride = std::max<int64_t>(step_stride, kLanes<A> * sizeof(T));
-    __builtin_prefetch(data + rows * row_stride + step * stride, 0, 2);
+    __builtin_prefetch(data + std::max<int64_t>(rows * row_stride, kTwoLines) + step * stride, 0,
+                       2);
   }
 
   [[gnu::always_inline]] Vec<A> load_any(int64_t step, int count) const {

@@ -44,7 +44,8 @@ class Tiling {
   int64_t steps() const { return across_rows_ ? columns_ : (columns_ + kLanes<A> - 1) / kLanes<A>; }
   // How many tiles are worth a thread's while.
   int64_t grain() const {
-    return std::max<int64_t>(1, 32768 / (rows_per_tile() * (columns_ + 16)));
+    return std::max<int64_t>(1,
+                             (across_rows_ ? 16384 : 32768) / (rows_per_tile() * (columns_ + 16)));
   }
 
   [[gnu::always_inline]] Tile tile(int64_t index) const {
@@ -142,11 +143,14 @@ class Tiling {
     return splat(fold<A>(most, [](auto a, auto b) { return maximum(a, b); }));
   }
 
-  // Gives each lane value(row) of the row that it works on.
-  template <class Value>
+  // Gives each lane value(row), a T, of the row that it works on.
+  template <class T = A, class Value>
   [[gnu::always_inline]] Vec<A> by_row(const Tile& tile, Value value) const {
-    if (!across_rows_) return splat<A>(value(0));
-    return from_lanes<A>([&](int i) HOST_INLINE { return value(i < tile.rows ? i : 0); });
+    if (across_rows_) {
+      return gather<A, T>([&](int i) HOST_INLINE { return value(i < tile.rows ? i : 0); });
+    }
+    const T only = value(0);
+    return splat(load_scalar<A>(&only));
   }
 
   // One column of a strip, with each lane the value of its row.
