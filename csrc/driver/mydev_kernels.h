@@ -42,8 +42,8 @@
  *   alpha (real), beta (real) */
 #define MYDEV_MATMUL "matmul"
 
-/* The same, asked for only if M, K and N are all large. It is for a driver that maps memory, and
- * beats the CPU's library on those alone. */
+/* The same, asked for only for large products, with M, K and N of 32 or more. It is for a driver
+ * that maps memory, and beats the CPU's library on those alone. */
 #define MYDEV_LARGE_MATMUL "large_matmul"
 
 /* Dropout's mask, for a T of int64. The same key must give the same mask.

@@ -53,9 +53,7 @@ Block* BlockCache::allocate(PoolId pool, c10::Stream stream, size_t requested) {
   const std::lock_guard lock(mutex_);
   if (!awaiting_streams_.empty()) recycle_finished(/*wait=*/false);
 
-  const bool is_hit = last_freed_ != nullptr && requested <= kLargestSmallBlock &&
-                      last_freed_->size == round_up(requested, kBlockUnit) && pool == 0 &&
-                      last_freed_->home->stream == stream;
+  const bool is_hit = pool == 0 && last_freed_is_best_fit(stream, requested);
   Block* block = is_hit ? std::exchange(last_freed_, nullptr) : cut(pool, stream, requested, stack);
   block->state = Block::State::kAllocated;
   block->requested = requested;
@@ -66,6 +64,23 @@ Block* BlockCache::allocate(PoolId pool, c10::Stream stream, size_t requested) {
   high_water_.since_restart =
       std::max<size_t>(high_water_.since_restart, ledger_.allocated_bytes());
   return block;
+}
+
+// Whether settle() and cut() would only give the same block back.
+bool BlockCache::last_freed_is_best_fit(c10::Stream stream, size_t requested) const {
+  const auto is_free = [](const Block* block) {
+    return block != nullptr && block->state == Block::State::kFree;
+  };
+  const Block* last = last_freed_;
+  if (last == nullptr || requested > last->size || last->size - requested >= kBlockUnit ||
+      last->home->stream != stream || is_free(last->previous)) {
+    return false;
+  }
+  const BlockSet& listed = last->home->blocks;
+  auto rival = listed.lower_bound(last->size);
+  if (rival != listed.end() && *rival == last->next) ++rival;
+  const size_t merged = last->size + (is_free(last->next) ? last->next->size : 0);
+  return rival == listed.end() || (*rival)->size > merged;
 }
 
 Block* BlockCache::cut(PoolId pool, c10::Stream stream, size_t requested, const Stack& stack) {

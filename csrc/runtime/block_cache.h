@@ -66,6 +66,7 @@ class BlockCache {
   size_t limit() const { return static_cast<size_t>(fraction_ * capacity_); }
   Block* find_block(const void* address);
   FreeList& free_list(PoolId pool, c10::Stream stream, bool is_small);
+  bool last_freed_is_best_fit(c10::Stream stream, size_t requested) const;
   Block* cut(PoolId pool, c10::Stream stream, size_t requested, const Stack& stack);
   Block* take_best_fit(FreeList& list, size_t size, bool spares_large);
   Block* grow(FreeList& list, size_t size, const Stack& stack);

@@ -158,6 +158,22 @@ def test_the_last_freed_block_serves_its_size_and_stream_and_else_merges():
     assert mydev.memory_reserved() == 0
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_reading_a_statistic_does_not_change_where_blocks_go(seed):
+    def offsets(look):
+        first, choices, kept, found = allocate(1), random.Random(seed), [], []
+        for _ in range(400):
+            if kept and choices.random() < 0.5:
+                del kept[choices.randrange(len(kept))]
+            else:
+                kept.append(allocate(choices.choice([1, 512, 600, 1024, 2048])))
+                found.append(kept[-1].data_ptr() - first.data_ptr())
+            look()
+        return found
+
+    assert offsets(lambda: None) == offsets(mydev.memory_allocated)
+
+
 def test_an_error_says_when_the_cap_is_not_what_limits():
     code = 'import torch, torch_mydev; torch.empty(1 << 50, device="mydev")'
     assert "The driver offers no more" in run_python(code, check=False, MYDEV_MEMORY="999TB").stderr
