@@ -29,8 +29,9 @@ bool is_worth_asking(const at::Tensor& a, const at::Tensor& b) {
   return is_large || (is_wide && rows * depth * columns >= threads << 21);
 }
 
-// beta * addend + alpha * a @ b, for matrices (ndim 2) or batches of them (3).
-Maybe multiply(int64_t ndim, const at::Tensor& a, const at::Tensor& b,
+// beta * addend + alpha * a @ b, for matrices (ndim 2) or batches of them (3). `result` may be
+// undefined.
+Maybe multiply(int64_t ndim, at::Tensor result, const at::Tensor& a, const at::Tensor& b,
                const at::Tensor& addend = {}, const at::Scalar& beta = 0,
                const at::Scalar& alpha = 1) {
   if (a.dim() != ndim || b.dim() != ndim || !is_worth_asking(a, b)) return std::nullopt;
@@ -48,9 +49,15 @@ Maybe multiply(int64_t ndim, const at::Tensor& a, const at::Tensor& b,
   if (addend.defined() && !(fits(addend) && at::is_expandable_to(addend.sizes(), shape))) {
     return std::nullopt;
   }
+  if (!result.defined()) {
+    result = at::empty(shape, a.options());
+  } else if (!fits(result) || result.sizes() != at::IntArrayRef(shape) ||
+             !result.is_non_overlapping_and_dense() || result.is_alias_of(a) ||
+             result.is_alias_of(b) || (addend.defined() && result.is_alias_of(addend))) {
+    return std::nullopt;
+  }
 
   const auto batched = [&](const at::Tensor& t) { return ndim == 2 ? t.unsqueeze(0) : t; };
-  const at::Tensor result = at::empty(shape, a.options());
   // With a beta of 0, a NaN in the addend must not show.
   kernel.launch(
       {batched(a), batched(b), beta.toDouble() == 0 ? at::Tensor() : batched(addend.expand(shape))},
@@ -58,28 +65,37 @@ Maybe multiply(int64_t ndim, const at::Tensor& a, const at::Tensor& b,
   return result;
 }
 
-Maybe mm(const at::Tensor& a, const at::Tensor& b) {
-  return multiply(2, a, b);
+// Inductor calls the out= forms.
+template <int kDims>
+Maybe product_out(const at::Tensor& a, const at::Tensor& b, const at::Tensor& out) {
+  return multiply(kDims, out, a, b);
 }
 
-Maybe bmm(const at::Tensor& a, const at::Tensor& b) {
-  return multiply(3, a, b);
+template <int kDims>
+Maybe add_product_out(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b,
+                      const at::Scalar& beta, const at::Scalar& alpha, const at::Tensor& out) {
+  return multiply(kDims, out, a, b, addend, beta, alpha);
 }
 
-Maybe addmm(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b,
-            const at::Scalar& beta, const at::Scalar& alpha) {
-  return multiply(2, a, b, addend, beta, alpha);
+template <int kDims>
+Maybe product(const at::Tensor& a, const at::Tensor& b) {
+  return multiply(kDims, {}, a, b);
 }
 
-Maybe baddbmm(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b,
-              const at::Scalar& beta, const at::Scalar& alpha) {
-  return multiply(3, a, b, addend, beta, alpha);
+template <int kDims>
+Maybe add_product(const at::Tensor& addend, const at::Tensor& a, const at::Tensor& b,
+                  const at::Scalar& beta, const at::Scalar& alpha) {
+  return multiply(kDims, {}, a, b, addend, beta, alpha);
 }
 
-MYDEV_NATIVE("mm", mm, kernel_name());
-MYDEV_NATIVE("bmm", bmm, kernel_name());
-MYDEV_NATIVE("addmm", addmm, kernel_name());
-MYDEV_NATIVE("baddbmm", baddbmm, kernel_name());
+MYDEV_NATIVE("mm", product<2>, kernel_name());
+MYDEV_NATIVE("bmm", product<3>, kernel_name());
+MYDEV_NATIVE("addmm", add_product<2>, kernel_name());
+MYDEV_NATIVE("baddbmm", add_product<3>, kernel_name());
+MYDEV_NATIVE("mm.out", product_out<2>, kernel_name());
+MYDEV_NATIVE("bmm.out", product_out<3>, kernel_name());
+MYDEV_NATIVE("addmm.out", add_product_out<2>, kernel_name());
+MYDEV_NATIVE("baddbmm.out", add_product_out<3>, kernel_name());
 
 }  // namespace
 }  // namespace mydev

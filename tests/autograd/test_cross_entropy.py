@@ -104,7 +104,9 @@ def test_any_strides(layout, kind, reduction):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("shape", [(3, 256_000), (70_001, 2), (700, 2001), (2, 3000, 40)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(3, 256_000), (70_001, 2), (700, 2001), (2, 3000, 40), (9, 1001, 3)], ids=str
+)
 def test_sizes_that_take_threads_and_long_sums(shape, dtype):
     logits = torch.randn(shape).to(dtype)
     check(logits, make_target(logits, "indices"), label_smoothing=0.1)

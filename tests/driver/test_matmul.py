@@ -42,6 +42,22 @@ def test_edges_blocks_and_layouts(shape, layout):
         assert_matches(actual, a @ b / 2 - 2 * addend, rtol=0, atol=0)
 
 
+def test_out_may_have_any_layout_or_size_or_be_the_addend():
+    a, b, addend = integers(64, 300), integers(300, 600), integers(64, 600)
+    moved = a.to("mydev"), b.to("mydev")
+    for out in (*(layout(addend.to("mydev")) for layout in LAYOUTS.values()), moved[0].new()):
+        assert torch.mm(*moved, out=out) is out
+        assert_matches(out, a @ b, rtol=0, atol=0)
+        torch.addmm(addend.to("mydev"), *moved, out=out)
+        torch.addmm(out, *moved, out=out)
+        assert_matches(out, addend + 2 * a @ b, rtol=0, atol=0)
+        torch.bmm(*(x[None] for x in moved), out=out[None])
+        torch.baddbmm(out[None].clone(), *(x[None] for x in moved), alpha=2, out=out[None])
+        assert_matches(out, 3 * a @ b, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="dtype"):
+        torch.mm(*moved, out=out.double())
+
+
 def test_batches_and_a_beta_of_0():
     a, b = integers(2, 256, 256), integers(2, 256, 512)
     nan = torch.tensor(torch.nan, device="mydev")

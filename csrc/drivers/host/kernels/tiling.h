@@ -1,8 +1,9 @@
 // Walks strided operands as rows of columns, a vector at a time.
 //
-// A tile is what one sweep of vectors covers. Where a row is long and contiguous, a tile is one
-// row, and the lanes hold neighbouring columns. Otherwise a tile is one row a lane, and each step
-// takes the next column. A kernel that is written against Tiling and Strip serves both.
+// A tile is what one sweep of vectors covers. Where rows are long, and contiguous or too few to
+// fill a vector, a tile is one row, and the lanes hold neighbouring columns. Otherwise a tile is
+// one row a lane, and each step takes the next column. A kernel that is written against Tiling and
+// Strip serves both.
 #pragma once
 
 #include <algorithm>
@@ -33,7 +34,8 @@ class Tiling {
 
     const Matrix& first = **matrices.begin();
     const bool contiguous = first.column_stride == Matrix::item_size(first.dtype);
-    across_rows_ = sizes_.back() > 1 && (!contiguous || columns_ < kShortRow);
+    const int64_t rows = sizes_.back();
+    across_rows_ = columns_ < kShortRow ? rows > 1 : !contiguous && rows >= kLanes<A>;
     tiles_per_outer_ = (sizes_.back() + rows_per_tile() - 1) / rows_per_tile();
     tiles_ = tiles_per_outer_;
     for (size_t dim = 0; dim + 1 < sizes_.size(); ++dim) tiles_ *= sizes_[dim];
