@@ -33,7 +33,7 @@ def make(shape: tuple[int, ...], form: str, device: str) -> Step:
 
 def ratio(shape: tuple[int, ...], form: str) -> float:
     steps = {device: make(shape, form, device) for device in ("mydev", "cpu")}
-    times = in_turns(steps, rounds=7, seconds=0.015)
+    times = in_turns(steps, seconds=0.015)
     return times["mydev"] / times["cpu"]
 
 

@@ -46,13 +46,12 @@ bool must_decompose(const Tensors& tensors) {
 }
 
 // The dtypes and shapes, in one list.
-std::vector<int64_t> outline(const Tensors& tensors) {
-  std::vector<int64_t> numbers;
-  numbers.reserve(4 * tensors.size());
+c10::SmallVector<int64_t, 32> outline(const Tensors& tensors) {
+  c10::SmallVector<int64_t, 32> numbers;
   for (const at::Tensor& tensor : tensors) {
     if (!tensor.defined()) continue;
     numbers.push_back(-1 - static_cast<int64_t>(tensor.scalar_type()));
-    numbers.insert(numbers.end(), tensor.sizes().begin(), tensor.sizes().end());
+    numbers.append(tensor.sizes().begin(), tensor.sizes().end());
   }
   return numbers;
 }
@@ -76,9 +75,11 @@ at::Tensor detail::forward(AutogradContext* context, const FusedOp& op, const Te
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     return op.run_forward(inputs);
   }();
-  Tensors kept = inputs;
+  Tensors kept;
+  kept.reserve(inputs.size() + saved.size());
+  kept.insert(kept.end(), inputs.begin(), inputs.end());
   kept.insert(kept.end(), saved.begin(), saved.end());
-  context->saved_data["outline"] = outline(kept);
+  context->saved_data["outline"] = at::IntArrayRef(outline(kept));
   context->save_for_backward(std::move(kept));
   context->saved_data["input_count"] = static_cast<int64_t>(inputs.size());
   return output;
@@ -100,7 +101,8 @@ Tensors detail::backward(AutogradContext* context, const FusedOp& op, const at::
   const bool fused = !at::GradMode::is_enabled() && !must_decompose({grad}) &&
                      !must_decompose(kept) && is_plain_operand(grad, inputs[0]) &&
                      op.supports(inputs) &&
-                     outline(kept) == context->saved_data["outline"].toIntVector();
+                     std::ranges::equal(outline(kept), context->saved_data["outline"].toListRef(),
+                                        {}, {}, &c10::IValue::toInt);
   const Tensors grads = fused ? op.run_backward(grad, inputs, saved, wanted)
                               : differentiate_decomposition(op, grad, inputs, wanted);
 

@@ -33,12 +33,13 @@ struct Override : torch::autograd::Function<Named> {
   struct Call {
     const Tensors& inputs;
     const Op& op;
-    std::vector<c10::IValue> arguments;
+    std::array<c10::IValue, sizeof...(Arguments)> arguments;
   };
 
   // Autograd tracks `defined_inputs`, since it takes no undefined tensor in a list.
   static at::Tensor forward(detail::AutogradContext* context, at::TensorList /*defined_inputs*/,
                             const Call* call) {
+    context->saved_data.reserve(sizeof...(Arguments) + 2);
     // Plain values, and not the op itself, since compiled autograd hashes them.
     for (size_t i = 0; i < call->arguments.size(); ++i) {
       context->saved_data[std::to_string(i)] = call->arguments[i];

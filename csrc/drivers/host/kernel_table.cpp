@@ -15,9 +15,9 @@ namespace {
 constexpr const char* kNames[] = {"portable", "avx2", "avx512"};
 InstructionSet chosen = InstructionSet::portable;
 
-std::vector<MydevKernel>& all_kernels() {
-  static std::vector<MydevKernel> kernels;
-  return kernels;
+std::vector<MydevKernel>& kernels_of(InstructionSet set) {
+  static std::vector<MydevKernel> kernels[std::size(kNames)];
+  return kernels[static_cast<int>(set)];
 }
 
 InstructionSet best_supported() {
@@ -54,7 +54,7 @@ std::string normalized(const std::string& text) {
 }  // namespace
 
 bool add_kernels(const MydevKernelImpl* kernels, size_t count) {
-  for (size_t i = 0; i < count; ++i) all_kernels().push_back(kernels + i);
+  for (size_t i = 0; i < count; ++i) kernels_of(kernels[i].instruction_set).push_back(kernels + i);
   return true;
 }
 
@@ -83,11 +83,8 @@ const char* instruction_set_name() {
 
 MydevKernel find_kernel(const char* name, MydevDtype dtype) {
   if (std::strcmp(name, MYDEV_LARGE_MATMUL) == 0 && !outruns_torchs_matmul()) return nullptr;
-  for (const MydevKernel kernel : all_kernels()) {
-    if (kernel->instruction_set == chosen && kernel->dtype == dtype &&
-        std::strcmp(kernel->name, name) == 0) {
-      return kernel;
-    }
+  for (const MydevKernel kernel : kernels_of(chosen)) {
+    if (kernel->dtype == dtype && std::strcmp(kernel->name, name) == 0) return kernel;
   }
   return nullptr;
 }
