@@ -1,8 +1,9 @@
 /* The kernels that the runtime asks a driver for, by name. All are optional.
  *
  * Each entry lists the operands, then the scalars, in order. `?` marks an operand that may be
- * MYDEV_ABSENT. No operand is empty, and no output overlaps another operand. T is the dtype that
- * the kernel was looked up for. Sums are kept in A, which is float64 if T is, and else float32.
+ * MYDEV_ABSENT. No operand is empty, and no output overlaps another operand unless its entry says
+ * so. T is the dtype that the kernel was looked up for. Sums are kept in A, which is float64 if T
+ * is, and else float32.
  */
 #ifndef MYDEV_KERNELS_H
 #define MYDEV_KERNELS_H
@@ -37,7 +38,7 @@
  *   a         in   T [B, M, K]
  *   b         in   T [B, K, N]
  *   addend    in?  T [B, M, N]
- *   output    out  T [B, M, N]
+ *   output    out  T [B, M, N]; it may be exactly the addend
  *
  *   alpha (real), beta (real) */
 #define MYDEV_MATMUL "matmul"

@@ -53,7 +53,8 @@ Maybe multiply(int64_t ndim, at::Tensor result, const at::Tensor& a, const at::T
     result = at::empty(shape, a.options());
   } else if (!fits(result) || result.sizes() != at::IntArrayRef(shape) ||
              !result.is_non_overlapping_and_dense() || result.is_alias_of(a) ||
-             result.is_alias_of(b) || (addend.defined() && result.is_alias_of(addend))) {
+             result.is_alias_of(b) ||
+             (addend.defined() && result.is_alias_of(addend) && !result.is_same(addend))) {
     return std::nullopt;
   }
 
@@ -88,10 +89,18 @@ Maybe add_product(const at::Tensor& addend, const at::Tensor& a, const at::Tenso
   return multiply(kDims, {}, a, b, addend, beta, alpha);
 }
 
+template <int kDims>
+Maybe add_product_in_place(const at::Tensor& self, const at::Tensor& a, const at::Tensor& b,
+                           const at::Scalar& beta, const at::Scalar& alpha) {
+  return multiply(kDims, self, a, b, self, beta, alpha);
+}
+
 MYDEV_NATIVE("mm", product<2>, kernel_name());
 MYDEV_NATIVE("bmm", product<3>, kernel_name());
 MYDEV_NATIVE("addmm", add_product<2>, kernel_name());
 MYDEV_NATIVE("baddbmm", add_product<3>, kernel_name());
+MYDEV_NATIVE("addmm_", add_product_in_place<2>, kernel_name());
+MYDEV_NATIVE("baddbmm_", add_product_in_place<3>, kernel_name());
 MYDEV_NATIVE("mm.out", product_out<2>, kernel_name());
 MYDEV_NATIVE("bmm.out", product_out<3>, kernel_name());
 MYDEV_NATIVE("addmm.out", add_product_out<2>, kernel_name());

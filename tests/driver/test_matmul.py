@@ -7,6 +7,7 @@ import torch
 
 from support import assert_matches, launches
 
+HAS_KERNEL = all(word in Path("/proc/cpuinfo").read_text() for word in ("AuthenticAMD", "avx2"))
 LAYOUTS = {
     "rows": lambda x: x,
     "columns": lambda x: x.T.contiguous().T,
@@ -58,6 +59,20 @@ def test_out_may_have_any_layout_or_size_or_be_the_addend():
         torch.mm(*moved, out=out.double())
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_in_place(layout):
+    a, b, start = integers(67, 300), integers(300, 613), integers(67, 613)
+    moved, total = (a.to("mydev"), b.to("mydev")), LAYOUTS[layout](start.to("mydev"))
+    with launches() as names:
+        assert total.addmm_(*moved, beta=2) is total
+        total[None].baddbmm_(*(x[None] for x in moved), alpha=-3)
+    assert_matches(total, 2 * start - 2 * a @ b, rtol=0, atol=0)
+    assert names.count("large_matmul") == (2 if HAS_KERNEL and layout != "gaps" else 0)
+    assert_matches(total.fill_(torch.nan).addmm_(*moved, beta=0), a @ b, rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="Bad in-place call"):
+        total[:1].addmm_(*moved)
+
+
 def test_batches_and_a_beta_of_0():
     a, b = integers(2, 256, 256), integers(2, 256, 512)
     nan = torch.tensor(torch.nan, device="mydev")
@@ -70,8 +85,7 @@ def test_it_rounds_about_as_the_cpu_does_and_alike_on_any_threads():
     with launches() as names:
         result = torch.mm(*moved).cpu()
     assert (result - exact).norm() <= 1.5 * (a @ b - exact).norm()
-    processor = Path("/proc/cpuinfo").read_text()
-    assert ("large_matmul" in names) == ("AuthenticAMD" in processor and "avx2" in processor)
-    if "large_matmul" in names:
+    assert ("large_matmul" in names) == HAS_KERNEL
+    if HAS_KERNEL:
         torch.set_num_threads(1)
         assert torch.equal(torch.mm(*moved).cpu(), result)
