@@ -57,7 +57,18 @@ def test_plainest_use():
 @pytest.mark.parametrize("kind", ["indices", "probabilities"])
 @pytest.mark.parametrize(
     "shape",
-    [(7,), (70,), (1, 1), (37, 3), (5, 64), (3, 131), (2, 5, 19), (2, 40, 3, 1, 6)],
+    [
+        (7,),
+        (70,),
+        (1, 1),
+        (37, 3),
+        (19, 63),
+        (5, 64),
+        (19, 65),
+        (3, 131),
+        (2, 5, 19),
+        (2, 40, 3, 1, 6),
+    ],
     ids=str,
 )
 def test_every_option(shape, kind, dtype):

@@ -11,6 +11,7 @@
 #include <initializer_list>
 #include <vector>
 
+#include "drivers/host/kernels/exp_log.h"
 #include "drivers/host/kernels/matrix.h"
 
 namespace host::MYDEV_ISA {
@@ -33,9 +34,11 @@ class Tiling {
     for (size_t dim = sizes_.size() - 1; dim > 0; --dim) merge_with_previous(dim, matrices);
 
     const Matrix& first = **matrices.begin();
-    const bool contiguous = first.column_stride == Matrix::item_size(first.dtype);
-    const int64_t rows = sizes_.back();
-    across_rows_ = columns_ < kShortRow ? rows > 1 : !contiguous && rows >= kLanes<A>;
+    const int64_t item = Matrix::item_size(first.dtype), rows = sizes_.back();
+    const bool contiguous = first.column_stride == item;
+    // Starting on a short row costs more than gathering its values.
+    const bool is_short = columns_ < (contiguous && item >= 4 ? 64 : 128);
+    across_rows_ = is_short ? rows > 1 : !contiguous && rows >= kLanes<A>;
     tiles_per_outer_ = (sizes_.back() + rows_per_tile() - 1) / rows_per_tile();
     tiles_ = tiles_per_outer_;
     for (size_t dim = 0; dim + 1 < sizes_.size(); ++dim) tiles_ *= sizes_[dim];
@@ -175,9 +178,6 @@ class Tiling {
   }
 
  private:
-  // Below this, starting on a row costs more than gathering its values.
-  static constexpr int kShortRow = 128;
-
   int rows_per_tile() const { return across_rows_ ? kLanes<A> : 1; }
 
   // How many steps, from the first, use all lanes.
