@@ -24,7 +24,7 @@ bool is_worth_asking(const at::Tensor& a, const at::Tensor& b) {
   const int64_t rows = a.size(-2), depth = a.size(-1), columns = b.size(-1);
   const int64_t threads = std::max(2, at::get_num_threads());
   const bool is_large =
-      std::min({rows, depth, columns}) >= 256 && std::max(rows, columns) >= 256 * threads;
+      std::min({rows, depth, columns}) >= 256 && std::max(rows, columns) >= 128 * threads;
   const bool is_wide = std::min(rows, depth) >= 32 && columns >= std::max(2 * rows, 128 * threads);
   return is_large || (is_wide && rows * depth * columns >= threads << 21);
 }

@@ -31,7 +31,7 @@ def integers(*shape):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(
-    "shape", [(257, 300, 4131), (613, 515, 259), (384, 256, 512), (33, 530, 263), (125, 32, 1100)]
+    "shape", [(257, 300, 4131), (613, 515, 259), (256, 1030, 256), (33, 530, 263), (125, 32, 1100)]
 )
 def test_edges_blocks_and_layouts(shape, layout):
     rows, depth, columns = shape
