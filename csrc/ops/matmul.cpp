@@ -1,6 +1,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/is_set_to_native.h>
 
 #include "driver/mydev_kernels.h"
 #include "ops/native.h"
@@ -54,7 +55,8 @@ Maybe multiply(int64_t ndim, at::Tensor result, const at::Tensor& a, const at::T
   } else if (!fits(result) || result.sizes() != at::IntArrayRef(shape) ||
              !result.is_non_overlapping_and_dense() || result.is_alias_of(a) ||
              result.is_alias_of(b) ||
-             (addend.defined() && result.is_alias_of(addend) && !result.is_same(addend))) {
+             (addend.defined() && result.is_alias_of(addend) &&
+              !at::native::is_set_to(result, addend))) {
     return std::nullopt;
   }
 

@@ -59,6 +59,19 @@ def test_out_may_have_any_layout_or_size_or_be_the_addend():
         torch.mm(*moved, out=out.double())
 
 
+def test_out_takes_the_kernel_also_as_another_view_of_the_addend():
+    a, b = integers(64, 300), integers(300, 600)
+    moved, out = (a.to("mydev"), b.to("mydev")), torch.empty(64, 600, device="mydev")
+    batches = [x[None] for x in moved]
+    with launches() as names:
+        torch.mm(*moved, out=out)
+        torch.bmm(*batches, out=out[None])
+        torch.addmm(out.detach(), *moved, out=out)
+        torch.baddbmm(out[None], *batches, out=out[None])
+    assert_matches(out, 3 * a @ b, rtol=0, atol=0)
+    assert names.count("large_matmul") == (4 if HAS_KERNEL else 0)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_in_place(layout):
     a, b, start = integers(67, 300), integers(300, 613), integers(67, 613)
