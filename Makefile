@@ -29,7 +29,7 @@ test: build $(INSTALLED)-test
 test-page: build $(INSTALLED)-test
 	$(BIN)/python -m pytest -m slow tests/conformance/test_page.py $(ARGS)
 
-# The OpenCL driver. It needs an OpenCL platform, such as Debian's pocl-opencl-icd.
+# The OpenCL driver. It needs OpenCL, such as Debian's pocl-opencl-icd with ocl-icd-libopencl1.
 test-opencl: build $(INSTALLED)-test
 	$(BIN)/python -m pytest -m slow tests/driver/test_opencl.py $(ARGS)
 

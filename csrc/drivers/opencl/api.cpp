@@ -9,7 +9,7 @@ void load_api() {
   if (library == nullptr) {
     throw Failure(MYDEV_ERROR, std::string("OpenCL is not installed (") + dlerror() +
                                    "). Install your device's OpenCL driver, or one for the CPU: "
-                                   "apt install pocl-opencl-icd");
+                                   "apt install pocl-opencl-icd ocl-icd-libopencl1");
   }
 #define OPENCL_LOAD(Result, name, ...)                                       \
   cl.name = reinterpret_cast<decltype(cl.name)>(dlsym(library, "cl" #name)); \
