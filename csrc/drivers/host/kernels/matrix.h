@@ -58,6 +58,12 @@ struct Strip {
     if (lane_stride == sizeof(T) && count == kLanes<A>) [[likely]] {
       return load_vector<A>(reinterpret_cast<const T*>(first));
     }
+#ifdef __AVX512F__
+    // The end of a row is common enough to spare it a gather of 16 lanes.
+    if constexpr (std::is_same_v<T, float> && std::is_same_v<A, float>) {
+      if (lane_stride == sizeof(T)) return _mm512_maskz_loadu_ps((1 << count) - 1, first);
+    }
+#endif
     return gather<A, T>([&](int i) HOST_INLINE {
       return *reinterpret_cast<const T*>(first + (i < count ? i : 0) * lane_stride);
     });
@@ -69,6 +75,11 @@ struct Strip {
     if (lane_stride == sizeof(T) && count == kLanes<A>) [[likely]] {
       return store_vector<A>(reinterpret_cast<T*>(first), v);
     }
+#ifdef __AVX512F__
+    if constexpr (std::is_same_v<T, float> && std::is_same_v<A, float>) {
+      if (lane_stride == sizeof(T)) return _mm512_mask_storeu_ps(first, (1 << count) - 1, v);
+    }
+#endif
     T values[kLanes<A>];
     store_vector<A>(values, v);
     unrolled<kLanes<A>>([&](int i) HOST_INLINE {
