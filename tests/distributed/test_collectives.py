@@ -266,7 +266,7 @@ def check_a_late_rank_joins_each_split(rank, size, folder):
             dist.split_group(split_ranks=[[0]])
         return
     alone = dist.split_group(split_ranks=[[0]])
-    assert (alone is None) == (rank != 0)
+    assert isinstance(alone, dist.ProcessGroup) == (rank == 0)
     for late in range(size):
         time.sleep(0.1 * (rank == late))
         pair = dist.split_group(split_ranks=[[0, 1], [2, 3]], group_desc="pair")
