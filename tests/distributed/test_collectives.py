@@ -283,17 +283,6 @@ def check_a_late_rank_joins_each_split(rank, size, folder):
         dist.destroy_process_group(pair)
 
 
-def check_a_split_that_only_its_members_ask_for_leaves_later_ones_working(rank, size, folder):
-    if dist.group.WORLD.bound_device_id is None:
-        return
-    if rank == 0:
-        dist.destroy_process_group(dist.split_group(split_ranks=[[0]]))
-    group, x = dist.split_group(split_ranks=[list(range(size))], timeout=PATIENCE), mine(rank)
-    dist.all_reduce(x, group=group)
-    assert_matches(x, everyones(size).sum(0))
-    dist.destroy_process_group(group)
-
-
 def check_a_late_rank_joins_a_split_of_a_debugged_group(rank, size, folder):
     if dist.group.WORLD.bound_device_id is None:
         return
@@ -307,6 +296,18 @@ def check_a_late_rank_joins_a_split_of_a_debugged_group(rank, size, folder):
         dist.all_reduce(x, group=pair)
         assert_matches(x, values(rank) + values(rank ^ 1))
         dist.destroy_process_group(pair)
+
+
+def check_a_split_that_only_its_members_ask_for_leaves_later_ones_working(rank, size, folder):
+    """It comes last: from torch 2.14, the ranks then disagree on the name of a `new_group`."""
+    if dist.group.WORLD.bound_device_id is None:
+        return
+    if rank == 0:
+        dist.destroy_process_group(dist.split_group(split_ranks=[[0]]))
+    group, x = dist.split_group(split_ranks=[list(range(size))], timeout=PATIENCE), mine(rank)
+    dist.all_reduce(x, group=group)
+    assert_matches(x, everyones(size).sum(0))
+    dist.destroy_process_group(group)
 
 
 @pytest.fixture(scope="module", params=["2 ranks", "4 ranks", "2 ranks, no mapping"])
