@@ -85,8 +85,9 @@ def _register() -> None:
     _pickling.register(NAME)
     _warn_of_idle_patterns(settings.forced_fallbacks)
     _start_tools(settings)
-    # Inductor looks for a backend only once.
-    if inductor := sys.modules.get("torch._inductor.codegen.common"):
+    # Where Inductor caches its search for a backend, it must look again.
+    inductor = sys.modules.get("torch._inductor.codegen.common")
+    if inductor and hasattr(inductor.init_backend_registration, "cache_clear"):
         inductor.init_backend_registration.cache_clear()
 
     if displaced is None:

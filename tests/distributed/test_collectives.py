@@ -12,6 +12,7 @@ from torch.distributed import ReduceOp
 from support import assert_matches, has_mapping, launches
 from support.drivers import build_driver
 from support.ranks import checks_in, run_job, serve
+from support.torch_versions import SPLITS_NEED_A_DEVICE
 
 PATIENCE = timedelta(seconds=30)  # A split does not inherit the job's timeout.
 
@@ -261,9 +262,10 @@ def check_bad_calls_raise_and_leave_the_group_usable(rank, size, folder):
 
 def check_a_late_rank_joins_each_split(rank, size, folder):
     """Each round reuses the name of the last, and the ranks count their groups differently."""
-    if dist.group.WORLD.bound_device_id is None:
+    if dist.group.WORLD.bound_device_id is None and SPLITS_NEED_A_DEVICE:
         with pytest.raises(RuntimeError, match="No device associated"):
             dist.split_group(split_ranks=[[0]])
+    if dist.group.WORLD.bound_device_id is None:
         return
     alone = dist.split_group(split_ranks=[[0]])
     assert isinstance(alone, dist.ProcessGroup) == (rank == 0)

@@ -18,6 +18,8 @@ CONTEXT_MANAGERS = {"use_mem_pool"}
 # From 2.14, Inductor takes a checkpoint's generator only if it is CUDA's or XPU's.
 COMPILES_RANDOM_CHECKPOINTS = torch.__version__ < (2, 14)
 
+SPLITS_NEED_A_DEVICE = torch.__version__ < (2, 16)
+
 
 def loads_old_format_weights_only():
     """2.16 refuses to, on every device."""

@@ -30,7 +30,8 @@ def install() -> None:
     _translate(torch.UntypedStorage, "to")
     _translate(torch.profiler.profile, "__init__", translate=_activities_inward)
     _translate(torch.autograd.profiler.profile, "__init__")
-    _translate(torch.jit, "load")
+    if hasattr(torch.jit, "load"):
+        _translate(torch.jit, "load")
     _translate(torch.nested, "nested_tensor", "as_nested_tensor")
     _translate(torch.nn.attention, "sdpa_kernel", translate=_attention_inward)
     for owner, name in ((torch, "get_default_device"), (torch.accelerator, "current_accelerator")):
