@@ -262,10 +262,10 @@ def check_bad_calls_raise_and_leave_the_group_usable(rank, size, folder):
 
 def check_a_late_rank_joins_each_split(rank, size, folder):
     """Each round reuses the name of the last, and the ranks count their groups differently."""
-    if dist.group.WORLD.bound_device_id is None and SPLITS_NEED_A_DEVICE:
-        with pytest.raises(RuntimeError, match="No device associated"):
-            dist.split_group(split_ranks=[[0]])
     if dist.group.WORLD.bound_device_id is None:
+        if SPLITS_NEED_A_DEVICE:
+            with pytest.raises(RuntimeError, match="No device associated"):
+                dist.split_group(split_ranks=[[0]])
         return
     alone = dist.split_group(split_ranks=[[0]])
     assert isinstance(alone, dist.ProcessGroup) == (rank == 0)
