@@ -1,7 +1,6 @@
 """Makes mydev the process's PrivateUse1 backend."""
 
 import os
-import sys
 import threading
 import warnings
 
@@ -15,6 +14,7 @@ from torch_mydev import (
     _fake_tensors,
     _pickling,
     _settings,
+    _torch_versions,
 )
 from torch_mydev._checking import sanitizer
 from torch_mydev._distributed import data_parallel
@@ -85,10 +85,7 @@ def _register() -> None:
     _pickling.register(NAME)
     _warn_of_idle_patterns(settings.forced_fallbacks)
     _start_tools(settings)
-    # Where Inductor caches its search for a backend, it must look again.
-    inductor = sys.modules.get("torch._inductor.codegen.common")
-    if inductor and hasattr(inductor.init_backend_registration, "cache_clear"):
-        inductor.init_backend_registration.cache_clear()
+    _torch_versions.have_inductor_look_for_backends_again()
 
     if displaced is None:
         data_parallel.register()

@@ -15,6 +15,8 @@ from torch.cuda import current_stream
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
+from support.torch_versions import HAS_TORCHSCRIPT
+
 SECOND = torch.device("cuda", 1)
 
 
@@ -197,7 +199,8 @@ def test_compilers():
 
     x = torch.ones(2, device="cuda")
     assert torch.compile(step, fullgraph=True)(x).tolist() == [2, 3]
-    assert torch.jit.script(with_a_factory)(x).tolist() == [2, 2]
+    if HAS_TORCHSCRIPT:
+        assert torch.jit.script(with_a_factory)(x).tolist() == [2, 2]
 
 
 def test_compiled_code_sees_cuda_too():

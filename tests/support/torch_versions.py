@@ -18,7 +18,10 @@ CONTEXT_MANAGERS = {"use_mem_pool"}
 # From 2.14, Inductor takes a checkpoint's generator only if it is CUDA's or XPU's.
 COMPILES_RANDOM_CHECKPOINTS = torch.__version__ < (2, 14)
 
-SPLITS_NEED_A_DEVICE = torch.__version__ < (2, 16)
+# 2.16 has none.
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
+
+SPLITS_NEED_A_DEVICE = torch.__version__ < (2, 15)
 
 
 def loads_old_format_weights_only():

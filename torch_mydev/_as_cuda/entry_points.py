@@ -13,6 +13,7 @@ import torch.utils._device
 from torch_mydev._activation import NAME
 from torch_mydev._as_cuda.importing import after_import
 from torch_mydev._as_cuda.translating import inward, outward, replace_builtin, translated, two_views
+from torch_mydev._torch_versions import JIT_LOADERS
 
 # As NCCL does, a group of this backend refuses CPU tensors.
 _NCCL = f"{NAME}:gloo"
@@ -30,8 +31,7 @@ def install() -> None:
     _translate(torch.UntypedStorage, "to")
     _translate(torch.profiler.profile, "__init__", translate=_activities_inward)
     _translate(torch.autograd.profiler.profile, "__init__")
-    if hasattr(torch.jit, "load"):
-        _translate(torch.jit, "load")
+    _translate(torch.jit, *JIT_LOADERS)
     _translate(torch.nested, "nested_tensor", "as_nested_tensor")
     _translate(torch.nn.attention, "sdpa_kernel", translate=_attention_inward)
     for owner, name in ((torch, "get_default_device"), (torch.accelerator, "current_accelerator")):
