@@ -114,6 +114,17 @@ def test_a_run_that_grades_nothing_is_no_success(tmp_path, arguments, words):
     assert words in process.stderr
 
 
+def test_a_backend_that_hangs_in_its_first_copy_is_named(tmp_path):
+    (tmp_path / "stuck.py").write_text(
+        "import signal, torch\ntorch.Tensor.to = lambda *args: signal.pause()"
+    )
+    options = ("--module", "stuck", "--device", "cpu", "--timeout", "1")
+    process, _ = conformance(tmp_path, *RUNTIME, *options)
+    assert process.returncode == 2
+    assert "first copy to the device took longer than --timeout" in process.stderr
+    assert "stuck.py" in process.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [

@@ -47,6 +47,7 @@ SOUND = [
     "ops/linalg.eigh/float64",
     "ops/kthvalue/uint8",
     "ops/logcumsumexp/bfloat16",
+    "ops/zeros_like@sparse_coo/float32",  # The database has a sampler for it that gives nothing.
     "optim/Adam/float32",
 ]
 CUDA_ONLY = "ops/jiterator_unary/float32"

@@ -79,9 +79,12 @@ class _Worker:
         log = self._log.read().decode(errors="replace").strip().splitlines()
         ending = f"exited with status {status}" if status >= 0 else f"got {_signal_name(-status)}"
         place = os.pread(self._place.fileno(), 1 << 16, 0).partition(b"\n")[0]
-        if not place and not self._has_judged:
-            raise WorkerError("\n".join([f"a worker {ending} as it started:", *log[-_LOG_LINES:]]))
         timed_out = status == -signal.SIGALRM
+        if not place and not self._has_judged:
+            cause = f"a worker {ending} as it started:"
+            if timed_out:
+                cause = "a worker's first copy to the device took longer than --timeout:"
+            raise WorkerError("\n".join([cause, *log[-_LOG_LINES:]]))
         cause = "a step took longer than --timeout" if timed_out else f"the worker {ending}"
         return {
             "verdict": "timeout" if timed_out else "crash",

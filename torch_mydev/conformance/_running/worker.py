@@ -29,7 +29,9 @@ _LONGEST_MESSAGE = 4000
 class _Worker:
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
+        signal.alarm(settings["timeout"])
         self._device = _find_device(settings["device"])
+        signal.alarm(0)
         self._variables = _variables_of(self._device)
         self._files: set[str] = set()
 
@@ -49,7 +51,7 @@ class _Worker:
                 "variables": self._variables,
             }
         case = Case.parse(request["case"])
-        _suites.cases_of(case.suite, None, False)  # The import is not the case's time.
+        _suites.entries_of(case.suite)  # The import is not the case's time.
         try:
             return self._judge(case)
         finally:

@@ -24,7 +24,7 @@ class Entry:
 
 def cases_of(suite: str, dtypes: list[str] | None, quick: bool) -> list[Case]:
     cases = []
-    for name, entry in _entries(suite).items():
+    for name, entry in entries_of(suite).items():
         names = _dtype_names(entry)
         if dtypes is not None:
             names = [dtype for dtype in names if dtype in (*dtypes, ANY_DTYPE)]
@@ -36,7 +36,7 @@ def cases_of(suite: str, dtypes: list[str] | None, quick: bool) -> list[Case]:
 
 def check(case: Case, run: Run) -> None:
     """Returns if the case passes."""
-    entry = _entries(case.suite).get(case.name)
+    entry = entries_of(case.suite).get(case.name)
     if entry is None or case.dtype not in _dtype_names(entry):
         raise ValueError(f"there is no case {case} in torch {torch.__version__}")
     torch.manual_seed(0)
@@ -52,7 +52,7 @@ def check(case: Case, run: Run) -> None:
 
 
 @functools.cache
-def _entries(suite: str) -> dict[str, Entry]:
+def entries_of(suite: str) -> dict[str, Entry]:
     # torch's databases take seconds to import, so only the suites in use are.
     entries: dict[str, Entry] = importlib.import_module(f"{__name__}.{suite}").entries()
     return entries

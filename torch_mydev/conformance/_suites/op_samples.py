@@ -1,8 +1,10 @@
 """The samples of torch's op database in each layout, on the CPU."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import SkipTest
 
 import torch
 from torch.testing._internal.common_utils import set_rng_seed
@@ -67,7 +69,8 @@ def _has_kernel(op: OpInfo, key: str) -> bool:
 
 def _own(op: OpInfo, dtype: torch.dtype, requires_grad: bool) -> Iterator[SampleInput]:
     set_rng_seed(0)
-    yield from op.sample_inputs("cpu", dtype, requires_grad=requires_grad, set_seed=False)
+    # op.sample_inputs() searches the stack for a test, which takes longer than most cases do.
+    yield from op.sample_inputs_func(op, "cpu", dtype, requires_grad)
 
 
 def _strided_nested(op: OpInfo, dtype: torch.dtype, requires_grad: bool) -> Iterator[SampleInput]:
@@ -87,8 +90,9 @@ def _sparse(
     maker = getattr(op, f"sample_inputs_{str(layout).removeprefix('torch.')}_func")
     if maker.__name__ != "_sample_inputs_unspecified":
         set_rng_seed(0)
-        yield from op.sample_inputs_sparse(layout, "cpu", dtype, requires_grad=requires_grad)
-        return
+        with contextlib.suppress(SkipTest):  # It has none after all, as for zeros_like in COO.
+            yield from op.sample_inputs_sparse(layout, "cpu", dtype, requires_grad=requires_grad)
+            return
 
     least_dims = 1 if layout == torch.sparse_coo else 2
     for sample in _own(op, dtype, requires_grad):

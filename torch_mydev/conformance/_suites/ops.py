@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.common_utils import set_rng_seed
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 from torch.testing._utils import wrapper_set_seed
 
@@ -183,8 +184,9 @@ def _out_for(op: OpInfo, sample: SampleInput, make_out: LayOut) -> Any:
 
 
 def _check_errors(op: OpInfo, run: Run, dtype: None) -> None:
+    set_rng_seed(0)
     # They are made for the device, since the database asks less of accelerators than of the CPU.
-    errors = op.error_inputs(str(run.device))
+    errors = op.error_inputs_func(op, str(run.device))
     for error in run.samples(errors, lambda error: _describe(error.sample_input)):
         given = arguments(error.sample_input)
         check_error(run, error, given, lambda first, args, kwargs: op(first, *args, **kwargs))
