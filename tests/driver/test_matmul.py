@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.profiler import ProfilerActivity, profile
 
 from support import assert_matches, launches
 
@@ -102,3 +103,14 @@ def test_it_rounds_about_as_the_cpu_does_and_alike_on_any_threads():
     if HAS_KERNEL:
         torch.set_num_threads(1)
         assert torch.equal(torch.mm(*moved).cpu(), result)
+
+
+def test_the_profiler_charges_the_kernel_to_its_op():
+    x = integers(256, 256).mydev()
+    with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.PrivateUse1]) as profiler:
+        x @ x
+    rows = {row.key: row for row in profiler.key_averages()}
+    launch = rows["mydev::large_matmul" if HAS_KERNEL else "mydev::mm"]
+    assert launch.count == 1
+    assert launch.device_time_total > 0
+    assert rows["aten::mm"].device_time_total == pytest.approx(launch.device_time_total)

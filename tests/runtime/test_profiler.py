@@ -13,9 +13,10 @@ BOTH = [ProfilerActivity.CPU, ProfilerActivity.PrivateUse1]
 
 @pytest.fixture(scope="module")
 def profiled():
+    """The product is too small for the driver's kernel, so it is bridged on every processor."""
     with profile(activities=BOTH, profile_memory=True) as profiler:
-        x = torch.randn(256, 256).mydev().requires_grad_()
-        F.cross_entropy(x @ x, torch.arange(256, device="mydev")).backward()
+        x = torch.randn(128, 128).mydev().requires_grad_()
+        F.cross_entropy(x @ x, torch.arange(128, device="mydev")).backward()
         with mydev.Stream(1):
             mydev._sleep(SHORT)
         x.grad.cpu()
@@ -35,7 +36,7 @@ def test_table_has_device_time_and_memory(profiled):
     assert rows["mydev::mm"].count == 3
     assert rows["aten::mm"].device_time_total == pytest.approx(rows["mydev::mm"].device_time_total)
     assert rows["mydev::sleep"].device_time_total >= SHORT / 1e3
-    assert rows["aten::mm"].device_memory_usage == 3 * 256 * 256 * 4
+    assert rows["aten::mm"].device_memory_usage == 3 * 128 * 128 * 4
     table = profiled.key_averages().table(sort_by="self_device_time_total")
     assert "Self MYDEV" in table
     assert "MYDEV Mem" in table
@@ -51,7 +52,7 @@ def test_chrome_trace_has_a_track_for_each_stream(profiled, tmp_path):
     assert (kernel["cat"], kernel["pid"], kernel["tid"]) == ("kernel", 0, 0)
     assert kernel["args"]["External id"] == op["args"]["External id"]
     assert (sleep["pid"], sleep["tid"] > 0) == (1, True)
-    assert first["Memcpy HtoD"]["args"]["bytes"] == 256 * 256 * 4
+    assert first["Memcpy HtoD"]["args"]["bytes"] == 128 * 128 * 4
     assert first["Memcpy HtoD"]["ts"] < kernel["ts"] < first["mydev::cross_entropy_backward"]["ts"]
     assert any(e["args"]["Device Id"] == 0 for e in events if e.get("name") == "[memory]")
 
