@@ -12,22 +12,6 @@ namespace {
 // A node keeps its op's name and plain values, since compiled autograd hashes what it keeps.
 auto& overrides = *new std::map<std::string, const Override*>;
 
-bool must_decompose(const Tensors& tensors) {
-  // torch.func refuses a C++ Function.
-  const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
-  if (included.has(c10::DispatchKey::FuncTorchDynamicLayerFrontMode) ||
-      included.has(c10::DispatchKey::FuncTorchDynamicLayerBackMode)) {
-    return true;
-  }
-  return std::ranges::any_of(tensors, [](const at::Tensor& tensor) {
-    if (!tensor.defined()) return false;
-    // A kernel needs real memory. A C++ Function has no forward-mode derivative.
-    return !(tensor.key_set() & at::kTensorSubclassLike).empty() ||
-           tensor.key_set().has(c10::DispatchKey::Functionalize) ||
-           tensor._fw_grad(/*level=*/0).defined();
-  });
-}
-
 // Such a mode (torch.compile's tracer, say) would not see a kernel run.
 bool is_under_a_mode() {
   return c10::impl::dispatch_mode_enabled();
@@ -87,6 +71,22 @@ Tensors differentiate_decomposition(const Override& op, const Backward& call,
 }
 
 }  // namespace
+
+bool must_decompose(const Tensors& tensors) {
+  // torch.func refuses a C++ Function.
+  const c10::DispatchKeySet included = c10::impl::tls_local_dispatch_key_set().included_;
+  if (included.has(c10::DispatchKey::FuncTorchDynamicLayerFrontMode) ||
+      included.has(c10::DispatchKey::FuncTorchDynamicLayerBackMode)) {
+    return true;
+  }
+  return std::ranges::any_of(tensors, [](const at::Tensor& tensor) {
+    if (!tensor.defined()) return false;
+    // A kernel needs real memory. A C++ Function has no forward-mode derivative.
+    return !(tensor.key_set() & at::kTensorSubclassLike).empty() ||
+           tensor.key_set().has(c10::DispatchKey::Functionalize) ||
+           tensor._fw_grad(/*level=*/0).defined();
+  });
+}
 
 Override::Override(const c10::OperatorHandle& op, bool has_backward, Node node)
     : op(op), has_backward_(has_backward), node_(node ? node : mydev::node<Override>) {

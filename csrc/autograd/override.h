@@ -23,6 +23,9 @@ struct Backward {
   std::vector<bool> wanted;  // Whether each input needs its gradient.
 };
 
+// Whether these tensors, or the transform that is running, rule out a kernel and its node.
+bool must_decompose(const Tensors& tensors);
+
 struct Invocation;
 // Runs the op within an autograd node. It returns nothing if the op declines.
 using Node = Tensors (*)(const Invocation&);

@@ -94,7 +94,7 @@ Signature::Signature(const c10::OperatorHandle& op)
       result_count(op.schema().returns().size()),
       asks_requires_grad(name == "aten::_sparse_mm_reduce_impl"),
       may_draw_unasked(!name.starts_with("aten::") || op.hasTag(at::Tag::nondeterministic_seeded)),
-      may_widen(sums_in_half_precision(op.schema())) {
+      may_widen(may_need_widening(op.schema())) {
   const c10::FunctionSchema& schema = op.schema();
   if (schema.name() == "aten::index" || schema.name() == "aten::_index_put_impl_") {
     waits_ = Waits::kByIndices;

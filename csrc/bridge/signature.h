@@ -36,7 +36,7 @@ struct Signature {
   bool asks_requires_grad;
   // Whether the kernel may draw random numbers with no generator among its arguments.
   bool may_draw_unasked;
-  // Whether the kernel sums half precision in half precision; see bridge/widening.h.
+  // Whether the kernel may be given float32 copies of halves; see bridge/widening.h.
   bool may_widen;
   // Whether the results are views of the first argument.
   bool is_view = false;

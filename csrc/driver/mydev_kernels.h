@@ -48,6 +48,109 @@
 #define MYDEV_LARGE_MATMUL "large_matmul"
 #define MYDEV_LARGE_MATMUL_SIDE 32
 
+/* Convolutions over 1 to 3 dimensions, for floating-point T. Operands have any strides.
+ *
+ *   input     in   T [N, C, i...]
+ *   weight    in   T [K, C / groups, r...]
+ *   bias      in?  T [K]
+ *   output    out  T [N, K, o...]
+ *
+ *   groups, and then stride, padding and dilation for each dimension in turn (integers) */
+#define MYDEV_CONVOLUTION "convolution"
+
+/* The input's gradient, which is also a transposed convolution.
+ *
+ *   grad_output, weight   in
+ *   bias          in?  T [C]
+ *   grad_input    out
+ *
+ *   The scalars are those of the forward kernel. */
+#define MYDEV_CONVOLUTION_INPUT_GRADIENT "convolution_input_gradient"
+
+/*   input, grad_output    in
+ *   grad_weight           out
+ *
+ *   The scalars are those of the forward kernel. */
+#define MYDEV_CONVOLUTION_WEIGHT_GRADIENT "convolution_weight_gradient"
+
+/* output = softmax(scale * query @ key^T + mask) @ value, for floating-point T. Operands have any
+ * strides. H is a multiple of G, and query head h uses head h / (H / G) of key and value.
+ *
+ *   query       in   T [B, H, L, D]
+ *   key, value  in   T [B, G, S, D]
+ *   mask        in?  T or float32 [B, H, L, S]
+ *   output      out  T [B, H, L, D]
+ *   logsumexp   out  A [B, H, L]; it and the output are 0 for a query that sees no key
+ *
+ *   scale (real), is_causal (integer; if 1, query i sees only keys 0 to i) */
+#define MYDEV_ATTENTION_FORWARD "attention_forward"
+
+/*   query, key, value, mask, output, logsumexp, grad_output   in
+ *   grad_query, grad_key, grad_value                          out
+ *
+ *   The scalars are those of the forward kernel. */
+#define MYDEV_ATTENTION_BACKWARD "attention_backward"
+
+/* Some steps of one direction of a recurrent layer, for floating-point T. The N rows are each
+ * step's in turn, and a step with n rows belongs to the first n of the B sequences. There are G
+ * gates, in torch's order: 4 in an LSTM and 3 in a GRU. Operands are contiguous.
+ *
+ *   projected   in   T [N, G * H], the input's share of the gates, with its bias
+ *   weight      in   T [G * H, H]
+ *   bias        in?  T [G * H]
+ *   h, c?       in   A [B, H]; only an LSTM has c
+ *   output      out  T [N, H]
+ *   h, c?       out  exactly the inputs, which become the states after the last step
+ *   gates       out? exactly `projected`; it becomes the activated gates
+ *   previous    out? T [N, H], the h that each row started from
+ *   kept        out? T [N, H], whatever else backward wants; these three come together
+ *
+ *   is_reversed (integer; if 1, the last step comes first), then each step's rows (integers) */
+#define MYDEV_RECURRENT_FORWARD "recurrent_forward"
+
+/*   grad_output, weight, gates, previous, kept   in
+ *   grad_h, grad_c?   in   A [B, H], for the states after the steps
+ *   grad_h, grad_c?   out  exactly the inputs, which become those for the states before them
+ *   grad_projected    out  T [N, G * H]
+ *   grad_hidden       out? T [N, G * H], for h @ weight^T + bias; an LSTM's is grad_projected
+ *
+ *   The scalars are those of the forward kernel. */
+#define MYDEV_RECURRENT_BACKWARD "recurrent_backward"
+
+/* Batch normalisation in training, for floating-point T. Operands of T have any strides, and the
+ * others are contiguous. Each channel has more than one value.
+ *
+ *   input           in   T [N, C, d...], of at most 5 dimensions
+ *   weight, bias    in?  A [C]
+ *   running_mean, running_var   in?  A [C]; they come together
+ *   output          out  T [N, C, d...]
+ *   mean, invstd    out  A [C], where invstd is 1 / sqrt(variance + eps)
+ *   running_mean, running_var   out? exactly the inputs; the variance that goes in is unbiased
+ *
+ *   momentum (real), eps (real) */
+#define MYDEV_BATCH_NORM_FORWARD "batch_norm_forward"
+
+/*   input, weight, grad_output, mean, invstd   in
+ *   grad_input               out?  T [N, C, d...]
+ *   grad_weight, grad_bias   out?  A [C] */
+#define MYDEV_BATCH_NORM_BACKWARD "batch_norm_backward"
+
+/* The steps of optimizers: one formula on many tensors, for floating-point T. It is computed in A.
+ * Each operand below is a list, with one contiguous T [N] for each tensor.
+ *
+ *   x, and y and z where the formula has them   in
+ *   output    out  each may be exactly one of its own inputs
+ *
+ *   s (real), one for each tensor */
+#define MYDEV_FOREACH_ADD "foreach_add"               /* x + s */
+#define MYDEV_FOREACH_MUL "foreach_mul"               /* x * s */
+#define MYDEV_FOREACH_DIV "foreach_div"               /* x / s */
+#define MYDEV_FOREACH_SQRT "foreach_sqrt"             /* sqrt(x) */
+#define MYDEV_FOREACH_ADD_SCALED "foreach_add_scaled" /* x + s * y */
+#define MYDEV_FOREACH_LERP "foreach_lerp"             /* x + s * (y - x) */
+#define MYDEV_FOREACH_ADDCMUL "foreach_addcmul"       /* x + s * y * z */
+#define MYDEV_FOREACH_ADDCDIV "foreach_addcdiv"       /* x + s * y / z */
+
 /* Dropout's mask, for a T of int64. The same key must give the same mask.
  *
  *   key       in   int64 []

@@ -1,15 +1,16 @@
 #include "ops/kernel.h"
 
+#include <ATen/EmptyTensor.h>
 #include <ATen/TensorIterator.h>
+#include <c10/core/DeviceGuard.h>
 
 #include "core/stream_lock.h"
+#include "memory/allocator.h"
 #include "memory/segment.h"
 #include "memory/snapshot.h"
 
 namespace mydev {
 namespace {
-
-using Regions = c10::SmallVector<Region, 8>;  // They need no tensor, so a replay can keep them.
 
 // MYDEV_ABSENT if the ABI has no such dtype.
 MydevDtype dtype_of(at::ScalarType dtype) {
@@ -54,8 +55,8 @@ c10::SmallVector<MydevOperand, 8> without_data(c10::ArrayRef<Region> regions) {
   return operands;
 }
 
-void launch_kernel(const char* name, MydevKernel kernel, c10::Stream stream, const Regions& regions,
-                   size_t input_count, Scalars scalars) {
+void launch_kernel(const char* name, MydevKernel kernel, c10::Stream stream,
+                   c10::ArrayRef<Region> regions, size_t input_count, Scalars scalars) {
   for (size_t i = input_count; i < regions.size(); ++i) before_write(regions[i]);
   const StreamLock lock(stream);
   auto operands = without_data(regions);
@@ -76,7 +77,8 @@ void launch_kernel(const char* name, MydevKernel kernel, c10::Stream stream, con
         check(driver().kernel_launch(handle_of(stream), kernel, operands.data(), operands.size(),
                                      scalars.data(), scalars.size()));
         if (!wants_replay(described)) return;
-        described->replay = [=, scalars = scalars.vec()](c10::Stream on) {
+        // Regions need no tensor, so a replay can keep them.
+        described->replay = [=, regions = regions.vec(), scalars = scalars.vec()](c10::Stream on) {
           launch_kernel(name, kernel, on, regions, input_count, scalars);
         };
       });
@@ -101,16 +103,19 @@ bool Kernel::accepts(c10::ArrayRef<Region> operands, Scalars scalars) const {
 
 bool Kernel::launch(at::TensorList inputs, at::TensorList outputs, Scalars scalars) const {
   using enum Region::Needs;
-  Regions regions;
+  c10::SmallVector<Region, 8> regions;
   for (const auto& [tensors, needs] : {std::pair(inputs, kAll), std::pair(outputs, kNothing)}) {
     for (const at::Tensor& tensor : tensors) {
       if (tensor.defined() && !is_plain_on(device_, tensor)) return false;
-      regions.push_back(tensor.defined() ? region_of(tensor, needs)
-                                         : Region{{}, at::ScalarType::Undefined});
+      regions.push_back(tensor.defined() ? region_of(tensor, needs) : kAbsent);
     }
   }
-  if (!accepts(regions, scalars)) return false;
-  launch_kernel(name_, handle_, current_stream(device_), regions, inputs.size(), scalars);
+  return launch(regions, inputs.size(), scalars);
+}
+
+bool Kernel::launch(c10::ArrayRef<Region> operands, size_t input_count, Scalars scalars) const {
+  if (!accepts(operands, scalars)) return false;
+  launch_kernel(name_, handle_, current_stream(device_), operands, input_count, scalars);
   return true;
 }
 
@@ -126,8 +131,22 @@ bool Kernel::launch(const at::TensorIteratorBase& iterator, Scalars scalars) con
   return launch(at::TensorList(operands).slice(1), operands[0], scalars);
 }
 
+at::Tensor new_result(at::IntArrayRef shape, const at::Tensor& like) {
+  const c10::DeviceGuard guard(like.device());
+  return at::detail::empty_generic(shape, device_allocator(),
+                                   c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+                                   like.scalar_type(), std::nullopt);
+}
+
 bool is_plain_operand(const at::Tensor& tensor, const at::Tensor& first_operand) {
   return is_plain_on(first_operand.device().index(), tensor);
+}
+
+bool are_plain_like(const at::Tensor& first_operand, at::TensorList tensors) {
+  return std::ranges::all_of(tensors, [&](const at::Tensor& tensor) {
+    return !tensor.defined() ||
+           (is_plain_operand(tensor, first_operand) && tensor.dtype() == first_operand.dtype());
+  });
 }
 
 }  // namespace mydev

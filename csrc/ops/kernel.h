@@ -12,6 +12,8 @@ namespace mydev {
 
 using Scalars = c10::ArrayRef<MydevScalar>;
 
+inline const Region kAbsent{{}, at::ScalarType::Undefined};
+
 // One of mydev_kernels.h, or any other that the driver has, for the device and dtype of a tensor.
 class Kernel {
  public:
@@ -26,9 +28,12 @@ class Kernel {
                             Scalars scalars = {}) const;
   // The same for an iterator's inputs and its one output.
   [[nodiscard]] bool launch(const at::TensorIteratorBase& iterator, Scalars scalars = {}) const;
+  // The same for regions of plain operands, where making views of tensors would cost too much. An
+  // absent operand is kAbsent.
+  [[nodiscard]] bool launch(c10::ArrayRef<Region> operands, size_t input_count,
+                            Scalars scalars) const;
 
-  // Asks the driver ahead of launch(), before the outputs have memory. An absent operand's dtype is
-  // Undefined.
+  // Asks the driver ahead of launch(), before the outputs have memory.
   bool accepts(c10::ArrayRef<Region> operands, Scalars scalars) const;
 
  private:
@@ -37,7 +42,12 @@ class Kernel {
   MydevKernel handle_ = nullptr;
 };
 
+// A contiguous result on the device of `like`, without a trip through the dispatcher.
+at::Tensor new_result(at::IntArrayRef shape, const at::Tensor& like);
+
 // Whether a kernel can take the tensor as it is, beside `first_operand`.
 bool is_plain_operand(const at::Tensor& tensor, const at::Tensor& first_operand);
+// Whether each is undefined, or plain and of the dtype of `first_operand`.
+bool are_plain_like(const at::Tensor& first_operand, at::TensorList tensors);
 
 }  // namespace mydev

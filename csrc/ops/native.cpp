@@ -29,6 +29,17 @@ c10::IValue one_or_all(const std::vector<T>& values) {
   return list;
 }
 
+// Also within a list. Undefined if there is none.
+const at::Tensor& first_on_device(Arguments values) {
+  for (const c10::IValue& value : values) {
+    const at::Tensor& tensor = value.isTensorList() ? first_on_device(value.toListRef())
+                               : value.isTensor()   ? value.toTensor()
+                                                    : detail::unbox<at::Tensor>({});
+    if (tensor.defined() && tensor.is_privateuseone()) return tensor;
+  }
+  return detail::unbox<at::Tensor>({});
+}
+
 class NativeOp final : public Override {
  public:
   NativeOp(const c10::OperatorHandle& op, ForwardFunction forward, NativeOptions options)
@@ -36,7 +47,7 @@ class NativeOp final : public Override {
         signature_(op),
         forward_(std::move(forward)),
         options_(std::move(options)),
-        is_bridged_(!options_.otherwise && !is_composite(op)),
+        is_bridged_(!options_.otherwise && !options_.is_made_of_other_ops && !is_composite(op)),
         is_allowed_(!force_fallback_if_named(signature_.name)) {}
 
   // The kernel under PrivateUse1.
@@ -65,7 +76,10 @@ class NativeOp final : public Override {
     if (is_bridged_) return run_bridged(op, signature_, stack);
     if (options_.otherwise)
       return replace_arguments(*options_.otherwise(arguments_on(stack)), stack);
-    op.callBoxedForDispatchKey(DispatchKey::CompositeImplicitAutograd, stack);
+    op.callBoxedForDispatchKey(options_.is_made_of_other_ops
+                                   ? DispatchKey::CompositeExplicitAutograd
+                                   : DispatchKey::CompositeImplicitAutograd,
+                               stack);
   }
 
   Tensors inputs_for_backward(const Tensors& inputs, bool has_hooks) const override {
@@ -91,14 +105,11 @@ class NativeOp final : public Override {
   // Runs the body on the op's device, and has the tools count its launches as this op's.
   template <class Body>
   std::invoke_result_t<Body> as_one_call(Arguments arguments, const Body& body) const {
-    const auto first = std::ranges::find_if(arguments, [](const c10::IValue& value) {
-      return value.isTensor() && value.toTensor().is_privateuseone();
-    });
-    const at::Tensor& like =
-        first == arguments.end() ? detail::unbox<at::Tensor>({}) : first->toTensor();
+    const at::Tensor& like = first_on_device(arguments);
     // For a mix of devices, the bridge's error comes first. Other fallbacks have their own rules.
-    const c10::DeviceIndex device =
-        is_bridged_ || !like.defined() ? signature_.device_of(arguments) : like.device().index();
+    const c10::DeviceIndex device = is_bridged_      ? signature_.device_of(arguments)
+                                    : like.defined() ? like.device().index()
+                                                     : current_device();
     const c10::DeviceGuard guard({kDeviceType, device});
     const OpCall call(signature_.name,
                       like.defined() ? like.scalar_type() : at::ScalarType::Undefined);
@@ -139,9 +150,10 @@ bool can_override(const c10::FunctionSchema& schema) {
 void register_native(const std::string& op, ForwardFunction forward, const char* needs,
                      NativeOptions options) {
   if (needs != nullptr && !driver_has_kernel(needs)) return;
-  const size_t dot = std::min(op.find('.'), op.size());
+  const std::string name = op.find("::") == std::string::npos ? "aten::" + op : op;
+  const size_t dot = std::min(name.find('.'), name.size());
   const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow(
-      ("aten::" + op.substr(0, dot)).c_str(), op.substr(std::min(dot + 1, op.size())).c_str());
+      name.substr(0, dot).c_str(), name.substr(std::min(dot + 1, name.size())).c_str());
   const bool composite = is_composite(handle);
   TORCH_CHECK(composite || !options.backward, op,
               " has torch's derivative formula, so it takes no ",
@@ -151,11 +163,11 @@ void register_native(const std::string& op, ForwardFunction forward, const char*
               "native instead");
 
   const auto& native = *new NativeOp(handle, std::move(forward), std::move(options));
-  native_names.push_back("aten::" + op);
+  native_names.push_back(name);
   const auto add = [&](DispatchKey key) {
-    make_library("aten", key)
-        .impl(op.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<NativeKernel>(
-                              native, key != DispatchKey::PrivateUse1)));
+    make_library(name.substr(0, name.find(':')).c_str(), key)
+        .impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<NativeKernel>(
+                                native, key != DispatchKey::PrivateUse1)));
   };
   add(DispatchKey::PrivateUse1);
   if (composite) add(DispatchKey::AutogradPrivateUse1);

@@ -3,8 +3,9 @@
 //   static Maybe cumsum(const at::Tensor& self, int64_t dim, std::optional<at::ScalarType> dtype);
 //   MYDEV_NATIVE("cumsum", cumsum, "cumsum");
 //
-// The macro takes the op (like add.Tensor), a function, a kernel without which the driver does not
-// get the op (or nullptr), and then any members of NativeOptions.
+// The macro takes the op (like add.Tensor, or with its namespace if that is not aten), a function,
+// a kernel without which the driver does not get the op (or nullptr), and then any members of
+// NativeOptions.
 //
 // The function takes the schema's arguments, with std::vector for a list, and an undefined tensor
 // for a missing one. It returns an optional of the op's result, which is a tuple if there are
@@ -95,6 +96,8 @@ struct BackwardFunction : std::function<std::optional<Tensors>(const Backward&, 
 struct NativeOptions {
   // Takes the declined calls in place of the bridge or the decomposition. It can't decline.
   ForwardFunction otherwise{};
+  // If torch's kernel only calls other ops, the declined calls take it with the device's tensors.
+  bool is_made_of_other_ops = false;
 
   // The rest are for a composite op. Without a backward, its calls that need a gradient decompose.
   // It takes a Backward and then the schema's arguments, and returns a gradient for each input

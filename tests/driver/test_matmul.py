@@ -1,10 +1,12 @@
-"""Large products. conftest.py has the driver offer its kernel on every processor."""
+"""Products. conftest.py has the driver offer its kernel on every processor."""
+
+import itertools
 
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from support import assert_matches, launches, run_python
+from support import SUMMED_IN_FLOAT32, assert_matches, launches, run_python, to_device
 
 LAYOUTS = {
     "rows": lambda x: x,
@@ -15,7 +17,6 @@ LAYOUTS = {
 
 @pytest.fixture(autouse=True)
 def _two_threads():
-    """What counts as large grows with the threads."""
     threads = torch.get_num_threads()
     torch.set_num_threads(2)
     yield
@@ -27,21 +28,53 @@ def integers(*shape):
     return torch.randint(-8, 9, shape).float()
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(
-    "shape", [(257, 300, 4131), (613, 515, 259), (256, 1030, 256), (33, 530, 263), (125, 32, 1100)]
-)
-def test_edges_blocks_and_layouts(shape, layout):
+BLOCKED = [(257, 300, 1131), (813, 515, 59), (33, 530, 263), (125, 32, 1100), (9, 1, 17)]
+THIN = [(1, 4500, 3), (1, 70, 1100), (5, 2100, 45), (8, 19, 530), (700, 33, 2), (1, 1, 1)]
+
+
+@pytest.mark.parametrize("dtype", SUMMED_IN_FLOAT32)
+@pytest.mark.parametrize("shape", BLOCKED + THIN)
+def test_edges_blocks_and_layouts(shape, dtype):
     rows, depth, columns = shape
     a, b = integers(rows, depth), integers(depth, columns)
-    moved = [LAYOUTS[layout](x.to("mydev")) for x in (a, b)]
-    with launches() as names:
-        product = torch.mm(*moved)
-    assert names == ["large_matmul"]
-    assert_matches(product, a @ b, rtol=0, atol=0)
-    for addend in (integers(columns), integers(rows, 1), integers(rows, columns)):
-        actual = torch.addmm(addend.to("mydev"), *moved, beta=-2, alpha=0.5)
-        assert_matches(actual, a @ b / 2 - 2 * addend, rtol=0, atol=0)
+    for layouts in itertools.product(LAYOUTS.values(), repeat=2):
+        moved = [layout(x.to("mydev", dtype)) for layout, x in zip(layouts, (a, b), strict=True)]
+        with launches() as names:
+            product = torch.mm(*moved)
+        assert names == ["matmul"]
+        assert torch.equal(product.cpu(), (a @ b).to(dtype))
+    for addend in (integers(columns), integers(rows, 1), integers(columns, rows).T):
+        actual = torch.addmm(addend.to("mydev", dtype), *moved, beta=-2, alpha=0.5)
+        assert torch.equal(actual.cpu(), (a @ b / 2 - 2 * addend).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", SUMMED_IN_FLOAT32)
+def test_a_matrix_and_a_vector(dtype):
+    a, b, addend = integers(70, 300), integers(300), integers(70)
+    for layout in LAYOUTS.values():
+        moved = [x.to("mydev", dtype) for x in (addend, a, b)]
+        moved[1] = layout(moved[1])
+        with launches() as names:
+            results = moved[1] @ moved[2], torch.addmv(*moved, beta=2)
+        assert names == ["matmul"] * 2
+        assert_matches(results, ((a @ b).to(dtype), (a @ b + 2 * addend).to(dtype)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("batch", [3, 40])
+def test_batches_on_any_threads(batch):
+    a, b = integers(batch, 50, 70), integers(70, 90).expand(batch, 70, 90)
+    for threads in (1, 2, 3, 6):
+        torch.set_num_threads(threads)
+        assert_matches(a.mydev() @ to_device(b), a @ b, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("rows", [2, 20])
+def test_what_lies_beside_an_operand_does_not_show(rows):
+    for turn in (torch.Tensor.contiguous, LAYOUTS["columns"]):
+        a, b = (turn(torch.full((40, 40), torch.nan)) for _ in "ab")
+        a[1 : 1 + rows, 1:20], b[1:20, 1:22] = integers(rows, 19), integers(19, 21)
+        a, b = a[1 : 1 + rows, 1:20], b[1:20, 1:22]
+        assert_matches(to_device(a) @ to_device(b), a @ b, rtol=0, atol=0)
 
 
 def test_out_may_have_any_layout_or_size_or_be_the_addend():
@@ -70,7 +103,7 @@ def test_out_takes_the_kernel_also_as_another_view_of_the_addend():
         torch.addmm(out.detach(), *moved, out=out)
         torch.baddbmm(out[None], *batches, out=out[None])
     assert_matches(out, 3 * a @ b, rtol=0, atol=0)
-    assert names.count("large_matmul") == 4
+    assert names.count("matmul") == 4
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -81,7 +114,7 @@ def test_in_place(layout):
         assert total.addmm_(*moved, beta=2) is total
         total[None].baddbmm_(*(x[None] for x in moved), alpha=-3)
     assert_matches(total, 2 * start - 2 * a @ b, rtol=0, atol=0)
-    assert names.count("large_matmul") == (2 if layout != "gaps" else 0)
+    assert names.count("matmul") == (2 if layout != "gaps" else 0)
     assert_matches(total.fill_(torch.nan).addmm_(*moved, beta=0), a @ b, rtol=0, atol=0)
     with pytest.raises(RuntimeError, match="Bad in-place call"):
         total[:1].addmm_(*moved)
@@ -99,7 +132,7 @@ def test_it_rounds_about_as_the_cpu_does_and_alike_on_any_threads():
     with launches() as names:
         result = torch.mm(*moved).cpu()
     assert (result - exact).norm() <= 1.5 * (a @ b - exact).norm()
-    assert "large_matmul" in names
+    assert "matmul" in names
     torch.set_num_threads(1)
     assert torch.equal(torch.mm(*moved).cpu(), result)
 
@@ -109,19 +142,10 @@ def test_the_profiler_charges_the_kernel_to_its_op():
     with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.PrivateUse1]) as profiler:
         x @ x
     rows = {row.key: row for row in profiler.key_averages()}
-    launch = rows["mydev::large_matmul"]
+    launch = rows["mydev::matmul"]
     assert launch.count == 1
     assert launch.device_time_total > 0
     assert rows["aten::mm"].device_time_total == pytest.approx(launch.device_time_total)
-
-
-def test_the_driver_declines_a_product_that_is_too_small_to_gain():
-    x = integers(64, 64)
-    moved = x.mydev()
-    with launches() as names:
-        product = moved @ moved
-    assert names == ["aten::mm"]
-    assert_matches(product, x @ x, rtol=0, atol=0)
 
 
 def test_the_setting_turns_the_kernel_off_or_is_named():

@@ -15,6 +15,7 @@ from torch_mydev import _C
 
 ROOT = Path(__file__).resolve().parents[2]
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
+SUMMED_IN_FLOAT32 = [torch.float32, torch.float16, torch.bfloat16]
 
 
 def to_device(tensor, device="mydev"):
@@ -34,23 +35,42 @@ def assert_matches(actual, expected, **tolerances):
     torch.testing.assert_close(actual, expected, check_device=False, equal_nan=True, **tolerances)
 
 
+def _outcome(function, inputs, move, draw):
+    """A function's or module's results, the gradients of inputs and parameters, and its buffers."""
+    moved = tree_map_only(torch.Tensor, move, inputs)
+    is_module = isinstance(function, torch.nn.Module)
+    callee = copy.deepcopy(function)._apply(move) if is_module else function
+    results = callee(*moved)
+    outputs = [t for t in tree_leaves(results) if getattr(t, "requires_grad", False)]
+    sources = [t for t in tree_leaves(moved) if getattr(t, "requires_grad", False)]
+    sources += callee.parameters() if is_module else []
+    seeded = torch.Generator().manual_seed(1)
+    weights = [draw(t.shape, generator=seeded).to(t) for t in outputs]
+    grads = torch.autograd.grad(outputs, sources, weights) if outputs else ()
+    return results, grads, list(callee.buffers()) if is_module else []
+
+
 def assert_same_as_cpu(function, *inputs, **tolerances):
-    """Compares a function's or module's results, and the gradients of inputs and parameters."""
+    def on(device):
+        return _outcome(function, inputs, lambda t: to_device(t, device), torch.randn)
 
-    def run(device):
-        moved = tree_map_only(torch.Tensor, lambda t: to_device(t, device), inputs)
-        is_module = isinstance(function, torch.nn.Module)
-        callee = copy.deepcopy(function).to(device) if is_module else function
-        results = callee(*moved)
-        outputs = [t for t in tree_leaves(results) if getattr(t, "requires_grad", False)]
-        sources = [t for t in tree_leaves(moved) if getattr(t, "requires_grad", False)]
-        sources += callee.parameters() if is_module else []
-        seeded = torch.Generator().manual_seed(1)
-        weights = [torch.randn(t.shape, generator=seeded).to(t) for t in outputs]
-        grads = torch.autograd.grad(outputs, sources, weights) if outputs else ()
-        return results, grads, list(callee.buffers()) if is_module else []
+    assert_matches(on("mydev"), on("cpu"), **tolerances)
 
-    assert_matches(run("mydev"), run("cpu"), **tolerances)
+
+def assert_near_float64(function, *inputs, ulps):
+    """Each tensor of the outcome is within so many of its dtype's epsilon of its largest value."""
+
+    def widen(t):
+        return t.detach().double().requires_grad_(t.requires_grad) if t.is_floating_point() else t
+
+    def draw(shape, generator):
+        return torch.randint(-4, 5, shape, generator=generator)  # Every dtype holds these.
+
+    found, exact = (tree_leaves(_outcome(function, inputs, f, draw)) for f in (to_device, widen))
+    for actual, expected in zip(found, exact, strict=True):
+        epsilon = torch.finfo(actual.dtype).eps if actual.is_floating_point() else 0
+        bound = ulps * epsilon * expected.abs().max().item()
+        assert_matches(actual, expected, check_dtype=False, rtol=0, atol=bound)
 
 
 @contextlib.contextmanager

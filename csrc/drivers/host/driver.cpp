@@ -157,8 +157,8 @@ void event_elapsed(MydevEvent start, MydevEvent end, double* milliseconds) {
 }
 
 int kernel_accepts(MydevDevice, MydevKernel kernel, const MydevOperand* operands, size_t,
-                   const MydevScalar*, size_t) {
-  return kernel->is_worthwhile == nullptr || kernel->is_worthwhile(operands);
+                   const MydevScalar* scalars, size_t) {
+  return kernel->is_worthwhile == nullptr || kernel->is_worthwhile(operands, scalars);
 }
 
 void kernel_launch(MydevStream stream, MydevKernel kernel, const MydevOperand* operands,

@@ -14,7 +14,7 @@ namespace {
 
 constexpr const char* kNames[] = {"portable", "avx2", "avx512"};
 InstructionSet chosen = InstructionSet::portable;
-bool offers_matmul = false;
+enum class Products { kAuto, kDriver, kTorch } products = Products::kAuto;
 
 std::vector<MydevKernel>& kernels_of(InstructionSet set) {
   static std::vector<MydevKernel> kernels[std::size(kNames)];
@@ -34,13 +34,25 @@ InstructionSet best_supported() {
 #endif
 }
 
-// torch's is MKL's, which is tuned for Intel's processors.
-bool outruns_torchs_matmul() {
+// Whether a kernel that multiplies outruns what torch has for this processor.
+bool outruns_torch(MydevKernel kernel) {
+  if (chosen == InstructionSet::portable) return false;
 #ifdef __x86_64__
-  return __builtin_cpu_is("amd") && chosen != InstructionSet::portable;
-#else
-  return false;
+  // oneDNN has instructions for bfloat16 there, and these kernels have not.
+  const bool has_bfloat16 =
+      chosen == InstructionSet::avx512 && __builtin_cpu_supports("avx512bf16");
+  if (kernel->dtype == MYDEV_BFLOAT16 && has_bfloat16) return false;
+  // torch's float32 product is MKL's, which is tuned for Intel's processors.
+  if (kernel->dtype == MYDEV_FLOAT32 && std::strcmp(kernel->name, MYDEV_MATMUL) == 0) {
+    return !__builtin_cpu_is("intel");
+  }
 #endif
+  return kernel->multiplies;
+}
+
+bool is_offered(MydevKernel kernel) {
+  return !kernel->multiplies || products == Products::kDriver ||
+         (products == Products::kAuto && outruns_torch(kernel));
 }
 
 // " AVX-512 " becomes "avx512".
@@ -78,7 +90,8 @@ void choose_matmul() {
     throw Failure(MYDEV_ERROR, std::string("MYDEV_HOST_MATMUL=\"") + setting +
                                    "\" is not one of auto, driver and torch");
   }
-  offers_matmul = name == "driver" || (name != "torch" && outruns_torchs_matmul());
+  if (name == "driver") products = Products::kDriver;
+  if (name == "torch") products = Products::kTorch;
 }
 
 }  // namespace
@@ -98,9 +111,10 @@ const char* instruction_set_name() {
 }
 
 MydevKernel find_kernel(const char* name, MydevDtype dtype) {
-  if (!offers_matmul && std::strcmp(name, MYDEV_LARGE_MATMUL) == 0) return nullptr;
   for (const MydevKernel kernel : kernels_of(chosen)) {
-    if (kernel->dtype == dtype && std::strcmp(kernel->name, name) == 0) return kernel;
+    if (kernel->dtype == dtype && std::strcmp(kernel->name, name) == 0) {
+      return is_offered(kernel) ? kernel : nullptr;
+    }
   }
   return nullptr;
 }

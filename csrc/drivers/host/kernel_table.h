@@ -31,7 +31,8 @@ struct MydevKernelImpl {
   MydevDtype dtype;
   void (*run)(const host::Arguments&);
   // Whether it beats torch's CPU kernel on these operands. If null, it always does.
-  bool (*is_worthwhile)(const MydevOperand*) = nullptr;
+  bool (*is_worthwhile)(const MydevOperand*, const MydevScalar*) = nullptr;
+  bool multiplies = false;  // Then MYDEV_HOST_MATMUL and the processor decide if it is offered.
 };
 
 namespace host {

@@ -21,6 +21,14 @@ template <class Body>
   return body(BFloat16{});
 }
 
+// The same, for a dtype that is summed in float32.
+template <class Body>
+[[gnu::always_inline]] inline decltype(auto) with_single_or_half(MydevDtype dtype, Body body) {
+  if (dtype == MYDEV_FLOAT32) return body(float{});
+  if (dtype == MYDEV_FLOAT16) return body(Half{});
+  return body(BFloat16{});
+}
+
 using Words = Vec<uint32_t>;
 using Shorts = VectorOf<uint16_t, kVectorBytes / 2>::type;
 
@@ -126,6 +134,23 @@ template <class A, class T, class Value>
   }
 }
 
+// For the end of a run, where the values past `count` may not be touched. Their lanes are 0.
+template <class T, class A = Accumulator<T>>
+[[gnu::always_inline]] inline Vec<A> load_first(const T* from, int count) {
+  if (count == kLanes<A>) return load_vector<A>(from);
+  T values[kLanes<A>] = {};
+  std::memcpy(values, from, count * sizeof(T));
+  return load_vector<A>(values);
+}
+
+template <class T, class A = Accumulator<T>>
+[[gnu::always_inline]] inline void store_first(T* to, int count, Vec<A> v) {
+  if (count == kLanes<A>) return store_vector<A>(to, v);
+  T values[kLanes<A>];
+  store_vector<A>(values, v);
+  std::memcpy(to, values, count * sizeof(T));
+}
+
 }  // namespace host::MYDEV_ISA
 
 // Adds function<T> to the kernel table under `name`, for each floating-point dtype.
@@ -136,3 +161,14 @@ template <class A, class T, class Value>
       {InstructionSet::MYDEV_ISA, name, MYDEV_FLOAT16, function<Half>, __VA_ARGS__},       \
       {InstructionSet::MYDEV_ISA, name, MYDEV_BFLOAT16, function<BFloat16>, __VA_ARGS__}}; \
   [[maybe_unused]] const bool function##_added = add_kernels(function##_kernels, 4)
+
+// Adds a function that takes each dtype that is summed in float32.
+#define HOST_SINGLE_OR_HALF_KERNEL(name, function, ...)                          \
+  constexpr MydevKernelImpl function##_kernels[] = {                             \
+      {InstructionSet::MYDEV_ISA, name, MYDEV_FLOAT32, function, __VA_ARGS__},   \
+      {InstructionSet::MYDEV_ISA, name, MYDEV_FLOAT16, function, __VA_ARGS__},   \
+      {InstructionSet::MYDEV_ISA, name, MYDEV_BFLOAT16, function, __VA_ARGS__}}; \
+  [[maybe_unused]] const bool function##_added = add_kernels(function##_kernels, 3)
+
+#define HOST_PRODUCT_KERNEL(name, function, is_worthwhile) \
+  HOST_SINGLE_OR_HALF_KERNEL(name, function, is_worthwhile, /*multiplies=*/true)

@@ -10,7 +10,7 @@
 namespace host::MYDEV_ISA {
 namespace {
 
-struct Axis {
+struct PoolAxis {
   int64_t input, output, window, stride, padding;
 
   // A step in the padding repeats its neighbour, which changes no result.
@@ -21,7 +21,7 @@ struct Axis {
 
 // For outputs [first, first + count) of a plane: a vector of positions for each step of the window.
 template <class A>
-std::vector<Vec<IntegerLike<A>>> list_windows(const Axis& y, const Axis& x, int64_t first,
+std::vector<Vec<IntegerLike<A>>> list_windows(const PoolAxis& y, const PoolAxis& x, int64_t first,
                                               int64_t count) {
   const int64_t steps = y.window * x.window;
   std::vector<Vec<IntegerLike<A>>> positions((count + kLanes<A> - 1) / kLanes<A> * steps);
@@ -62,9 +62,9 @@ void max_pool(const Arguments& arguments) {
   const Operand &input = arguments.operands[0], &output = arguments.operands[1];
   const auto axis = [&](int i) {
     const auto number = [&](int which) { return arguments.scalars[2 * which + i].integer; };
-    return Axis{input.sizes[1 + i], output.sizes[1 + i], number(0), number(1), number(2)};
+    return PoolAxis{input.sizes[1 + i], output.sizes[1 + i], number(0), number(1), number(2)};
   };
-  const Axis y = axis(0), x = axis(1);
+  const PoolAxis y = axis(0), x = axis(1);
   const int64_t planes = input.sizes[0], size = y.output * x.output, steps = y.window * x.window;
 
   // A piece is a block of one plane. Its list fits the first cache, and serves the next planes too.
@@ -84,7 +84,7 @@ void max_pool(const Arguments& arguments) {
 }
 
 // It needs outputs to fill its lanes, and planes to pay for the list of windows.
-bool is_worthwhile_pooling(const MydevOperand* operands) {
+bool is_worthwhile_pooling(const MydevOperand* operands, const MydevScalar*) {
   const int64_t* output = operands[1].sizes;
   return output[0] >= 4 && output[1] * output[2] >= 8;
 }

@@ -68,6 +68,16 @@ V maximum(V a, V b) {
   return a > b ? a : b;
 }
 
+inline Vec<float> square_root(Vec<float> v) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_sqrt_ps(0xffff, v);
+#elif defined(__AVX2__)
+  return _mm256_sqrt_ps(v);
+#else
+  return from_lanes<float>([&](int i) { return __builtin_sqrtf(v[i]); });
+#endif
+}
+
 // Combines the lanes of v, by halves.
 template <class A, class V, class Combine>
 A fold(V v, Combine combine) {
@@ -80,9 +90,14 @@ A fold(V v, Combine combine) {
   }
 }
 
+template <class V>
+auto total(V v) {
+  return fold<std::remove_cvref_t<decltype(v[0])>>(v, [](auto a, auto b) { return a + b; });
+}
+
 template <int kCount, class Body>
 [[gnu::always_inline]] inline void unrolled(const Body& body) {
-#pragma GCC unroll 16
+#pragma GCC unroll 24
   for (int i = 0; i < kCount; ++i) body(i);
 }
 

@@ -123,9 +123,7 @@ class Tiling {
       unrolled<kCount>([&](int i) HOST_INLINE { totals[i] += block[i]; });
     }
     if (across_rows_) return totals;
-    unrolled<kCount>([&](int i) HOST_INLINE {
-      totals[i] = splat(fold<A>(totals[i], [](auto a, auto b) { return a + b; }));
-    });
+    unrolled<kCount>([&](int i) HOST_INLINE { totals[i] = splat(total(totals[i])); });
     return totals;
   }
 
@@ -174,7 +172,7 @@ class Tiling {
   // Adds up `partial`, one vector a step, into the value of one column.
   A column_total(const Vec<A>* partial, int64_t column) const {
     if (!across_rows_) return partial[column / kLanes<A>][column % kLanes<A>];
-    return fold<A>(partial[column], [](auto a, auto b) { return a + b; });
+    return total(partial[column]);
   }
 
  private:
