@@ -117,23 +117,18 @@
  *   The scalars are those of the forward kernel. */
 #define MYDEV_RECURRENT_BACKWARD "recurrent_backward"
 
-/* Batch normalisation in training, for floating-point T. Operands of T have any strides, and the
- * others are contiguous. Each channel has more than one value.
+/* Batch normalisation in training, for floating-point T. Operands are contiguous, and each channel
+ * has more than one value.
  *
- *   input           in   T [N, C, d...], of at most 5 dimensions
+ *   input           in   T [N, C, L]
  *   weight, bias    in?  A [C]
  *   running_mean, running_var   in?  A [C]; they come together
- *   output          out  T [N, C, d...]
+ *   output          out  T [N, C, L]
  *   mean, invstd    out  A [C], where invstd is 1 / sqrt(variance + eps)
  *   running_mean, running_var   out? exactly the inputs; the variance that goes in is unbiased
  *
  *   momentum (real), eps (real) */
 #define MYDEV_BATCH_NORM_FORWARD "batch_norm_forward"
-
-/*   input, weight, grad_output, mean, invstd   in
- *   grad_input               out?  T [N, C, d...]
- *   grad_weight, grad_bias   out?  A [C] */
-#define MYDEV_BATCH_NORM_BACKWARD "batch_norm_backward"
 
 /* The steps of optimizers: one formula on many tensors, for floating-point T. It is computed in A.
  * Each operand below is a list, with one contiguous T [N] for each tensor.

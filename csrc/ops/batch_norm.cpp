@@ -1,8 +1,7 @@
-// In training. With fixed statistics it is one pass, and the CPU's kernel is as fast.
+// The forward in training. The CPU's kernels for the rest run at the speed of memory.
 
 #include <ATen/OpMathType.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/empty_like.h>
 
 #include "ops/native.h"
 
@@ -15,7 +14,7 @@ using Normalized = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 // statistics in half precision.
 bool can_normalize(const at::Tensor& input, at::TensorList vectors) {
   if (!is_plain_operand(input, input) || !input.is_floating_point() || input.dim() < 2 ||
-      input.dim() > 5 || input.numel() == input.size(1)) {
+      !input.is_contiguous() || input.numel() == input.size(1)) {
     return false;
   }
   const at::ScalarType wide = at::toOpMathType(input.scalar_type());
@@ -40,37 +39,18 @@ std::optional<Normalized> batch_norm(const at::Tensor& input, const at::Tensor& 
       !can_normalize(input, {weight, bias, running_mean, running_var})) {
     return std::nullopt;
   }
-  const at::Tensor output = at::empty_like(
-      input, input.is_contiguous() ? at::MemoryFormat::Contiguous : input.suggest_memory_format());
+  const at::Tensor output = new_result(input.sizes(), input);
+  const auto planes = [](const at::Tensor& t) { return t.view({t.size(0), t.size(1), -1}); };
   const at::Tensor mean = per_channel(input), invstd = per_channel(input);
-  if (!kernel.launch({input, weight, bias, running_mean, running_var},
-                     {output, mean, invstd, running_mean, running_var},
+  if (!kernel.launch({planes(input), weight, bias, running_mean, running_var},
+                     {planes(output), mean, invstd, running_mean, running_var},
                      {{.real = momentum}, {.real = eps}})) {
     return std::nullopt;
   }
   return Normalized(output, mean, invstd);
 }
 
-std::optional<Normalized> batch_norm_backward(const at::Tensor& grad, const at::Tensor& input,
-                                              const at::Tensor& weight, const at::Tensor&,
-                                              const at::Tensor&, const at::Tensor& mean,
-                                              const at::Tensor& invstd, bool training, double,
-                                              std::array<bool, 3> wanted) {
-  const Kernel kernel(MYDEV_BATCH_NORM_BACKWARD, input);
-  if (!kernel || !training || !mean.defined() || !invstd.defined() ||
-      !can_normalize(input, {weight, mean, invstd}) || !are_plain_like(input, {grad}) ||
-      grad.sizes() != input.sizes()) {
-    return std::nullopt;
-  }
-  const at::Tensor grads[] = {
-      wanted[0] ? at::empty_like(input, input.suggest_memory_format()) : at::Tensor(),
-      wanted[1] ? per_channel(input) : at::Tensor(), wanted[2] ? per_channel(input) : at::Tensor()};
-  if (!kernel.launch({input, weight, grad, mean, invstd}, grads)) return std::nullopt;
-  return Normalized(grads[0], grads[1], grads[2]);
-}
-
 MYDEV_NATIVE("native_batch_norm", batch_norm, MYDEV_BATCH_NORM_FORWARD);
-MYDEV_NATIVE("native_batch_norm_backward", batch_norm_backward, MYDEV_BATCH_NORM_BACKWARD);
 
 }  // namespace
 }  // namespace mydev

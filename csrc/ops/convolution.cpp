@@ -55,10 +55,6 @@ struct ConvolutionCall {
     }
     const c10::Storage none(c10::Storage::use_byte_size_t(), 0, c10::DataPtr());
     const at::Tensor x = same_view_on(none, input), w = same_view_on(none, weight);
-    const auto symbolic = c10::fromIntArrayRefUnchecked;
-    const auto backend = at::native::select_conv_backend(
-        x, w, std::nullopt, symbolic(stride), symbolic(padding), symbolic(dilation), transposed,
-        symbolic(output_padding), groups, std::nullopt);
     if (is_line) {
       x.unsafeGetTensorImpl()->set_sizes_contiguous({x.size(0), x.size(1), 1, x.size(2)});
       w.unsafeGetTensorImpl()->set_sizes_and_strides(
@@ -66,6 +62,10 @@ struct ConvolutionCall {
           {w.stride(0), w.stride(1), w.size(2) * w.stride(2), w.stride(2)});
       shape.insert(shape.begin() + 2, 1);
     }
+    const auto symbolic = c10::fromIntArrayRefUnchecked;
+    const auto backend = at::native::select_conv_backend(
+        x, w, std::nullopt, symbolic(stride), symbolic(padding), symbolic(dilation), transposed,
+        symbolic(output_padding), groups, std::nullopt);
     const at::Tensor result = at::empty(
         shape, input.options(), at::native::_determine_backend_memory_format(x, w, backend));
     return is_line ? result.squeeze(2) : result;

@@ -53,7 +53,8 @@ def test_random_shapes_options_and_layouts(sides, dtype):
         x = integers(draw.choice([1, 3]), ins * groups, *size)
         weight = integers(*((ins * groups, outs) if transposed else (outs * groups, ins)), *taps)
         options = stride, padding, dilation, transposed, extra, groups
-        assert check(x, weight, options, dtype, draw.choices(LAYOUTS, k=3)) == KERNELS
+        names = check(x, weight, options, dtype, draw.choices(LAYOUTS, k=3))
+        assert names == KERNELS or (dtype == torch.float32 and groups > 1)  # Some suit oneDNN.
 
 
 @pytest.mark.parametrize(
@@ -68,11 +69,44 @@ def test_random_shapes_options_and_layouts(sides, dtype):
 )
 def test_several_blocks(shape, weight, stride, padding, groups):
     options = [stride] * 2, [padding] * 2, [1, 1], False, [0, 0], groups
+    x, weight = integers(*shape), integers(*weight)
     for layout in LAYOUTS[:2]:
-        assert (
-            check(integers(*shape), integers(*weight), options, torch.float32, [layout] * 3)
-            == KERNELS
-        )
+        assert check(x, weight, options, torch.bfloat16, [layout] * 3) == KERNELS
+
+
+@pytest.mark.parametrize("dtype", SUMMED_IN_FLOAT32)
+@pytest.mark.parametrize(
+    ("shape", "outputs", "padding"),
+    [
+        ((1, 16, 9, 71), 17, [1, 1]),
+        ((70, 19, 4, 4), 16, [0, 0]),
+        ((2, 270, 11, 8), 70, [4, 1]),
+        ((1, 20, 150, 2), 133, [1, 2]),
+    ],
+)
+def test_winograds_tiles(shape, outputs, padding, dtype):
+    x, weight = integers(*shape), integers(outputs, shape[1], 3, 3)
+    for layout in LAYOUTS[:3]:
+        check(x, weight, ([1, 1], padding, [1, 1], False, [0, 0], 1), dtype, [layout] * 3)
+    check(x, weight.transpose(0, 1), ([1, 1], [0, 0], [1, 1], True, [0, 0], 1), dtype)
+
+
+def test_winograd_rounds_about_as_the_cpu_does_and_keeps_infinities():
+    def outcome(x, weight):
+        output = torch.conv2d(x, weight, padding=1)
+        options = None, [1, 1], [1, 1], [1, 1], False, [0, 0], 1, [True, True, False]
+        return output, *aten.convolution_backward(x, x, weight, *options)[:2]
+
+    x, weight = torch.randn(4, 64, 20, 20), torch.randn(64, 64, 3, 3)
+    sides = (
+        outcome(x.mydev(), weight.mydev()),
+        outcome(x, weight),
+        outcome(x.double(), weight.double()),
+    )
+    for found, stock, exact in zip(*sides, strict=True):
+        assert (found.cpu() - exact).norm() < 2 * (stock - exact).norm()
+    x[1, 2, 9, 9] = torch.inf
+    assert_matches(outcome(x.mydev(), weight.mydev()), outcome(x, weight), rtol=0, atol=1e-2)
 
 
 @pytest.mark.parametrize("dtype", SUMMED_IN_FLOAT32)

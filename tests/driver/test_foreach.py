@@ -4,6 +4,7 @@ import torch
 from support import SUMMED_IN_FLOAT32, assert_matches, launches, to_device
 
 SHAPES = [(), (3,), (70, 1000), (2, 5, 3, 3), (33,)]
+SIZE = 1 << 16
 NUMBERS = [0.5, -2, 3.25, 1e-3, 7]
 CALLS = [
     ("add", 1, [0.3], {}),
@@ -55,7 +56,7 @@ def test_each_is_one_launch(name, count, numbers, options, dtype):
         lambda x, y: ([x], [y[0]]),
         lambda x, y: ([x[::2], x[:0]], [y[::2], y[:0]]),
         lambda x, y: ([x, y.double()], [y.half(), x]),
-        lambda x, y: ([x, y.cpu()], [y, x.cpu()]),
+        lambda x, y: ([x, y.cpu().clone()], [y, x.cpu()]),
     ],
 )
 def test_lists_that_overlap_or_differ_go_one_tensor_at_a_time(lists):
@@ -85,3 +86,19 @@ def test_adamw_launches_as_much_for_many_parameters_as_for_one():
         return len(names)
 
     assert count(9) == count(1)
+
+
+@pytest.mark.parametrize("shift", [0, 1, 600, SIZE])
+def test_calls_that_wait_together_keep_their_order(shift):
+    """Each reads what the one before it wrote, shifted."""
+
+    def run(x, y):
+        torch._foreach_mul_([x[:SIZE], y[:3]], 2)
+        torch._foreach_add_([y[3 : 3 + SIZE], x[-3:]], [x[shift : shift + SIZE], y[:3]])
+        torch._foreach_add_([y[:5]], 1)
+        return x, y
+
+    expected = torch.randn(2, 2 * SIZE + 3)
+    actual = expected.mydev()
+    torch.mydev._sleep(20_000_000)
+    assert_matches(run(*actual), run(*expected), rtol=0, atol=0)

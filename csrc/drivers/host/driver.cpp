@@ -161,6 +161,20 @@ int kernel_accepts(MydevDevice, MydevKernel kernel, const MydevOperand* operands
   return kernel->is_worthwhile == nullptr || kernel->is_worthwhile(operands, scalars);
 }
 
+void launch_in_chain(MydevStream stream, MydevKernel kernel, Arguments& arguments) {
+  const std::lock_guard lock(stream->chain_mutex);
+  const auto add = [&] { return stream->chain.lock()->add(kernel, arguments); };
+  if (stream->queue->extend(stream->chain_ticket, add)) return;
+  size_t bytes = 0;
+  for (size_t i = 0; i < arguments.scalars.size(); ++i) {
+    bytes += arguments.operands[i].sizes[0] * sizeof(float);
+  }
+  const auto chain = std::make_shared<Chain>();
+  chain->add(kernel, arguments);
+  stream->chain = chain;
+  stream->chain_ticket = stream->queue->submit(cost_of(bytes), [chain] { chain->run(); });
+}
+
 void kernel_launch(MydevStream stream, MydevKernel kernel, const MydevOperand* operands,
                    size_t operand_count, const MydevScalar* scalars, size_t scalar_count) {
   Arguments arguments{std::vector<Operand>(operand_count), {scalars, scalars + scalar_count}};
@@ -170,6 +184,7 @@ void kernel_launch(MydevStream stream, MydevKernel kernel, const MydevOperand* o
     arguments.operands[i] = {address(given.data), given.dtype, Dims(given.sizes, given.ndim),
                              Dims(given.strides, given.ndim)};
   }
+  if (kernel->run_part != nullptr) return launch_in_chain(stream, kernel, arguments);
   size_t bytes = 0;
   for (Operand& operand : arguments.operands) {
     size_t size = sizeof(float);

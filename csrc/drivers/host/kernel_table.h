@@ -20,6 +20,12 @@ struct Arguments {
   std::vector<MydevScalar> scalars;
 };
 
+// Of a floating-point dtype, or of int64.
+inline int64_t item_size(MydevDtype dtype) {
+  if (dtype == MYDEV_FLOAT16 || dtype == MYDEV_BFLOAT16) return 2;
+  return dtype == MYDEV_FLOAT32 ? 4 : 8;
+}
+
 // The files of kernels/ are compiled once for each of these.
 enum class InstructionSet { portable, avx2, avx512 };
 
@@ -33,6 +39,8 @@ struct MydevKernelImpl {
   // Whether it beats torch's CPU kernel on these operands. If null, it always does.
   bool (*is_worthwhile)(const MydevOperand*, const MydevScalar*) = nullptr;
   bool multiplies = false;  // Then MYDEV_HOST_MATMUL and the processor decide if it is offered.
+  // A foreach kernel has this in place of `run`. See drivers/host/chain.h.
+  void (*run_part)(const host::Arguments&, size_t tensor, int64_t first, int64_t count) = nullptr;
 };
 
 namespace host {

@@ -41,6 +41,16 @@ class Queue {
     return enqueue({std::forward<Work>(work), cost == Cost::kBlocking, start});
   }
 
+  // If the task with this ticket is the last and has not started, calls add(), which says whether
+  // it gave that task more to do.
+  template <class Add>
+  bool extend(uint64_t ticket, const Add& add) {
+    const std::lock_guard lock(mutex_);
+    if (tasks_.empty() || ticket != submitted_ || !add()) return false;
+    tasks_.back().worker_starts_at = Clock::now() + kGrace;
+    return true;
+  }
+
   // The worker starts on what is queued with no more delay.
   void hurry();
 

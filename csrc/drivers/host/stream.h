@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "driver/mydev_driver.h"
+#include "drivers/host/chain.h"
 #include "drivers/host/queue.h"
 
 struct MydevStreamImpl {
@@ -13,6 +14,10 @@ struct MydevStreamImpl {
   const MydevDevice device;
   // Shared with the events that were recorded here, which may outlive the stream.
   const std::shared_ptr<host::Queue> queue = std::make_shared<host::Queue>();
+  // The latest, and its ticket.
+  std::mutex chain_mutex;
+  std::weak_ptr<host::Chain> chain;
+  uint64_t chain_ticket = 0;
 };
 
 struct MydevEventImpl {

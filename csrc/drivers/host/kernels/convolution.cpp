@@ -163,6 +163,7 @@ void convolution(const Arguments& arguments) {
   const std::vector<Operand>& operands = arguments.operands;
   const Convolution c(operands[0], operands[1], operands[3], arguments.scalars);
   if (is_depthwise(c.weight.sizes, c.groups)) return depthwise_forward(c, operands[2]);
+  if (winograd_forward(c, operands[2])) return;
   slide_over(c, c.input, forward_slides(c), false, operands[2], c.output, image_view(c, c.output));
 }
 
@@ -186,6 +187,7 @@ void input_gradient(const Arguments& arguments) {
   const std::vector<Operand>& operands = arguments.operands;
   const Convolution c(operands[3], operands[1], operands[0], arguments.scalars);
   if (is_depthwise(c.weight.sizes, c.groups)) return depthwise_input_gradient(c, operands[2]);
+  if (winograd_input_gradient(c, operands[2])) return;
 
   const auto remainders = [](const Convolution::Side& side) {
     return std::min(side.stride, side.input);
@@ -213,6 +215,7 @@ void weight_gradient(const Arguments& arguments) {
   const std::vector<Operand>& operands = arguments.operands;
   const Convolution c(operands[0], operands[2], operands[1], arguments.scalars);
   if (is_depthwise(c.weight.sizes, c.groups)) return depthwise_weight_gradient(c);
+  if (winograd_weight_gradient(c)) return;
 
   const Slides slides = forward_slides(c);
   const Windows windows(c, c.input, slides);
@@ -226,23 +229,40 @@ void weight_gradient(const Arguments& arguments) {
 }
 
 // Whether there are flags enough for the taps that may meet padding. Going backward, any may.
-template <int kWeight, bool kIsBackward>
-bool has_flags_enough(const MydevOperand* operands, const MydevScalar* scalars) {
-  const MydevOperand& weight = operands[kWeight];
+bool has_flags_enough(const MydevOperand& weight, const MydevScalar* scalars, bool is_backward) {
   int64_t needed = 0;
   for (int dim = 2; dim < weight.ndim; ++dim) {
     const MydevScalar* own = scalars + 1 + 3 * (dim - 2);
     const int64_t tap_step = own[0].integer / std::gcd(own[0].integer, own[2].integer);
-    needed += kIsBackward ? ceil_div(weight.sizes[dim], tap_step)
+    needed += is_backward ? ceil_div(weight.sizes[dim], tap_step)
                           : (own[1].integer != 0) * weight.sizes[dim];
   }
   return needed <= kFlagBits || is_depthwise(weight.sizes, scalars[0].integer);
 }
 
-HOST_PRODUCT_KERNEL(MYDEV_CONVOLUTION, convolution, (has_flags_enough<1, false>));
-HOST_PRODUCT_KERNEL(MYDEV_CONVOLUTION_INPUT_GRADIENT, input_gradient, (has_flags_enough<1, true>));
+enum class Pass { kForward, kInputGradient, kWeightGradient };
+
+template <Pass kPass>
+bool is_worthwhile_convolution(const MydevOperand* operands, const MydevScalar* scalars) {
+  const MydevOperand &image = operands[0],
+                     &weight = operands[kPass == Pass::kWeightGradient ? 2 : 1];
+  // oneDNN is faster in float32 for narrow groups whose channels are last, and where each window is
+  // copied for only a few channels of the result.
+  const bool are_last = image.strides[1] == 1 && image.strides[image.ndim - 1] != 1;
+  const bool suits_onednn = scalars[0].integer > 1
+                                ? are_last && weight.sizes[1] < 16
+                                : kPass != Pass::kWeightGradient &&
+                                      weight.sizes[kPass == Pass::kInputGradient] <= 4 &&
+                                      image.sizes[1] >= 32;
+  return !(suits_onednn && image.dtype == MYDEV_FLOAT32) &&
+         has_flags_enough(weight, scalars, kPass == Pass::kInputGradient);
+}
+
+HOST_PRODUCT_KERNEL(MYDEV_CONVOLUTION, convolution, is_worthwhile_convolution<Pass::kForward>);
+HOST_PRODUCT_KERNEL(MYDEV_CONVOLUTION_INPUT_GRADIENT, input_gradient,
+                    is_worthwhile_convolution<Pass::kInputGradient>);
 HOST_PRODUCT_KERNEL(MYDEV_CONVOLUTION_WEIGHT_GRADIENT, weight_gradient,
-                    (has_flags_enough<2, false>));
+                    is_worthwhile_convolution<Pass::kWeightGradient>);
 
 }  // namespace
 }  // namespace host::MYDEV_ISA

@@ -34,11 +34,6 @@ struct Matrix {
     return {operand.data, operand.dtype, {}, stride};
   }
 
-  static int64_t item_size(MydevDtype dtype) {
-    if (dtype == MYDEV_INT64) return 8;
-    return with_type(dtype, [](auto value) { return int64_t{sizeof(value)}; });
-  }
-
   explicit operator bool() const { return data != nullptr; }
 };
 

@@ -34,7 +34,7 @@ class Tiling {
     for (size_t dim = sizes_.size() - 1; dim > 0; --dim) merge_with_previous(dim, matrices);
 
     const Matrix& first = **matrices.begin();
-    const int64_t item = Matrix::item_size(first.dtype), rows = sizes_.back();
+    const int64_t item = item_size(first.dtype), rows = sizes_.back();
     const bool contiguous = first.column_stride == item;
     // Starting on a short row costs more than gathering its values.
     const bool is_short = columns_ < (contiguous && item >= 4 ? 64 : 128);

@@ -78,10 +78,13 @@ struct Access {
   [[gnu::noinline]] Floats collect(int line, int vector) const {
     const int64_t base = origin + lines.offsets[line], *offsets = across.offsets + vector * kWidth;
     const int split = across.splits[vector];
-    const int64_t first = base + offsets[0], second = base + offsets[split] - split;
-    if (split != 0 && holds_vector_at(first) && holds_vector_at(second)) {
-      const auto lane = from_lanes<int32_t>([](int i) { return i; });
-      return lane < split ? load_vector<float>(data + first) : load_vector<float>(data + second);
+    const bool skips = split == Lines::kEveryOther;
+    const int64_t first = base + offsets[0],
+                  second = skips ? first + kWidth : base + offsets[split] - split;
+    if (split != Lines::kManyRuns && holds_vector_at(first) && holds_vector_at(second)) {
+      const Floats a = load_vector<float>(data + first), b = load_vector<float>(data + second);
+      if (skips) return shuffle<[](int i) { return 2 * i; }>(a, b);
+      return from_lanes<int32_t>([](int i) { return i; }) < split ? a : b;
     }
     return gather<float, T>(
         [&](int i) HOST_INLINE { return data[std::min<uint64_t>(base + offsets[i], extent - 1)]; });
@@ -232,15 +235,19 @@ void Lines::list(const Axis& axis, Span span) {
 
   plain_vectors = axis.is_plain() && inner.stride == 1 ? count / kWidth : 0;
   std::fill_n(splits, vectors(), kWidth);
+  if (axis.is_plain() && inner.stride > 2) return void(std::fill_n(splits, vectors(), kManyRuns));
   for (int vector = plain_vectors; vector < vectors(); ++vector) {
     const int first = vector * kWidth;
     uint32_t any = flags[first] | flags[first + kWidth - 1];
-    for (int i = first + 1; i < std::min(first + kWidth, count); ++i) {
-      any |= flags[i];
-      if (offsets[i] == offsets[i - 1] + 1) continue;
-      splits[vector] = splits[vector] == kWidth ? i - first : 0;
-      if (splits[vector] == 0) break;
+    int breaks = 0, last_break = kWidth, skips = 0;
+    const int lanes = std::min(kWidth, count - first);
+    for (int i = 1; i < lanes; ++i) {
+      const int64_t step = offsets[first + i] - offsets[first + i - 1];
+      any |= flags[first + i];
+      breaks += step != 1, skips += step == 2;
+      last_break = step != 1 ? i : last_break;
     }
+    splits[vector] = breaks <= 1 ? last_break : skips == lanes - 1 ? kEveryOther : kManyRuns;
     plain_vectors += vector == plain_vectors && any == 0 && splits[vector] == kWidth &&
                      offsets[first] == offsets[0] + first;
   }

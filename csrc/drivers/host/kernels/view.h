@@ -129,7 +129,8 @@ struct Lines {
   // Past `count` they repeat the last index, as far as a prefetch looks.
   int64_t offsets[kMost + 2 * kWidth];
   uint32_t flags[kMost + kWidth];
-  // For each vector, the lanes of its first run in memory, or 0 if it has more than two.
+  // For each vector, the lanes of its first run in memory, or one of these.
+  static constexpr int kManyRuns = 0, kEveryOther = kWidth + 1;
   uint8_t splits[kMost / kWidth];
 };
 
