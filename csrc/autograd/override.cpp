@@ -2,15 +2,15 @@
 #include <ATen/TensorSubclassLikeUtils.h>
 #include <torch/csrc/autograd/autograd.h>
 
-#include <map>
-
 #include "autograd/node.h"
 
 namespace mydev {
 namespace {
 
-// A node keeps its op's name and plain values, since compiled autograd hashes what it keeps.
-auto& overrides = *new std::map<std::string, const Override*>;
+// A node keeps its op's number and plain values, since compiled autograd hashes what it keeps.
+auto& overrides = *new std::vector<const Override*>;
+
+enum Fact { kOp, kHasHooks, kDtypesAndShapes, kFirstArgument };
 
 // Such a mode (torch.compile's tracer, say) would not see a kernel run.
 bool is_under_a_mode() {
@@ -95,7 +95,7 @@ Override::Override(const c10::OperatorHandle& op, bool has_backward, Node node)
     if (arguments[i].type()->isSubtypeOf(*c10::OptionalType::ofTensor()))
       input_positions.push_back(i);
   }
-  if (has_backward) overrides[c10::toString(op.operator_name())] = this;
+  if (has_backward) overrides.push_back(this);
 }
 
 void Override::run_with_autograd(torch::jit::Stack& stack) const {
@@ -139,30 +139,27 @@ Tensors node_forward(AutogradContext* context, const Invocation& call) {
   }
   if (!has_hooks) kept.insert(kept.end(), forward->saved.begin(), forward->saved.end());
 
-  auto& data = context->saved_data;
-  data.reserve(call.arguments.size() + 3);
-  for (size_t i = 0; i < call.arguments.size(); ++i) {
-    if (!call.arguments[i].isTensor()) data[std::to_string(i)] = call.arguments[i];
-  }
-  data["op"] = c10::toString(call.op.op.operator_name());
-  data["has_hooks"] = has_hooks;
-  data["dtypes_and_shapes"] = at::IntArrayRef(dtypes_and_shapes(kept));
+  // One entry, since each costs as much as a small kernel.
+  c10::impl::GenericList facts(c10::AnyType::get());
+  facts.reserve(kFirstArgument + call.arguments.size());
+  facts.emplace_back(int64_t{std::ranges::find(overrides, &call.op) - overrides.begin()});
+  facts.emplace_back(has_hooks);
+  facts.emplace_back(at::IntArrayRef(dtypes_and_shapes(kept)));
+  for (const c10::IValue& value : call.arguments)
+    facts.push_back(value.isTensor() ? c10::IValue() : value);
+  context->saved_data.emplace("facts", std::move(facts));
   context->save_for_backward(std::move(kept));
   return results;
 }
 
 Tensors node_backward(AutogradContext* context, const Tensors& grads) {
-  auto& data = context->saved_data;
-  const Override& op = *overrides.at(data["op"].toStringRef());
+  const Arguments facts = context->saved_data.at("facts").toListRef();
+  const Override& op = *overrides.at(facts[kOp].toInt());
   const Tensors kept = context->get_saved_variables();
   const size_t input_count = op.input_positions.size();
 
   Backward call{grads, {kept.begin() + input_count, kept.end()}, {}};
-  torch::jit::Stack arguments(op.op.schema().arguments().size());
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (const auto found = data.find(std::to_string(i)); found != data.end())
-      arguments[i] = found->second;
-  }
+  torch::jit::Stack arguments = facts.slice(kFirstArgument).vec();
   for (size_t i = 0, edge = 0; i < input_count; ++i) {
     call.wanted.push_back(kept[i].defined() && context->needs_input_grad(edge++));
     if (kept[i].defined()) arguments[op.input_positions[i]] = kept[i];
@@ -172,9 +169,9 @@ Tensors node_backward(AutogradContext* context, const Tensors& grads) {
   // may have changed what was saved.
   bool is_fused = !at::GradMode::is_enabled() && !is_under_a_mode() && !must_decompose(grads) &&
                   !must_decompose(kept) &&
-                  std::ranges::equal(dtypes_and_shapes(kept), data["dtypes_and_shapes"].toListRef(),
+                  std::ranges::equal(dtypes_and_shapes(kept), facts[kDtypesAndShapes].toListRef(),
                                      {}, {}, &c10::IValue::toInt);
-  if (is_fused && data["has_hooks"].toBool()) {
+  if (is_fused && facts[kHasHooks].toBool()) {
     std::optional<Forward> again = op.try_forward(arguments);
     is_fused = again.has_value();
     if (again) call.saved = std::move(again->saved);

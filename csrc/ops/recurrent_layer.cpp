@@ -52,7 +52,7 @@ struct Layer {
 
   // A chunk's gates are a temporary. So it is a small part of the rows, or no larger than w_hh.
   std::vector<Chunk> chunks(bool is_backward) const {
-    const int64_t enough = std::max({input.size(0) / 8, h.size(1), int64_t{128}});
+    const int64_t enough = std::max({input.size(0) / 8, h.size(1), int64_t{256}});
     std::vector<Chunk> all;
     int64_t first = 0;
     for (const int64_t rows : batch_sizes) {
@@ -169,9 +169,10 @@ std::optional<Tensors> layer_backward(const Backward& call, Arguments arguments)
     if (at::Tensor part = chunk.of(input); part.defined()) at::mm_out(part, projected, l.w_ih);
     if (call.wanted[3]) add_product_term(w_ih, projected.t(), chunk.of(l.input));
     if (call.wanted[4]) add_product_term(w_hh, hidden.t(), previous);
-    if (call.wanted[5]) add_term(b_ih, projected.sum(0));
-    if (call.wanted[6]) add_term(b_hh, hidden.sum(0));
+    if (call.wanted[5] || call.wanted[6]) add_term(b_ih, projected.sum(0));
+    if (call.wanted[6] && !is_lstm) add_term(b_hh, hidden.sum(0));
   }
+  if (call.wanted[6] && is_lstm) b_hh = b_ih.clone();
   Tensors grads{input, h, c, w_ih, w_hh, b_ih, b_hh};
   for (size_t i = 0; i < grads.size(); ++i)
     grads[i] = call.wanted[i] ? l.rounded(grads[i]) : at::Tensor();

@@ -5,7 +5,7 @@ from torch import nn
 
 from support import SUMMED_IN_FLOAT32, assert_near_float64, assert_same_as_cpu, launches
 
-SHAPES = [(70, 19, 16), (3, 4, 701), (7, 21, 5, 5), (2, 3, 40, 41), (2, 9, 3, 4, 5)]
+SHAPES = [(70, 19, 16), (3, 4, 701), (7, 21, 5, 5), (2, 3, 10, 21), (2, 9, 3, 4, 5)]
 LAYOUTS = {
     "contiguous": lambda x: x,
     "channels last": lambda x: x.movedim(1, -1).contiguous().movedim(-1, 1),

@@ -4,9 +4,10 @@
 
 namespace host {
 
-// An idle worker ends. If it ran a parallel kernel it has an OpenMP team of its own, and while more
-// such threads exist than cores, every parallel op in the process is slower to start.
-constexpr std::chrono::milliseconds kLongestIdle(100);
+// A worker that has run nothing for this long ends. If it ran a parallel kernel it has an OpenMP
+// team of its own, and while more such threads exist than cores, every parallel op in the process
+// is slower to start.
+constexpr std::chrono::milliseconds kLongestIdle(50);
 
 uint64_t Queue::enqueue(Task task) {
   std::unique_lock lock(mutex_);
@@ -16,10 +17,13 @@ uint64_t Queue::enqueue(Task task) {
     worker_ = std::thread([this] { serve(); });
     serving_ = true;
   }
+  const Cost cost = task.cost;
+  const bool wakes = cost == Cost::kBlocking || (cost == Cost::kSmall && tasks_.empty());
   tasks_.push_back(std::move(task));
   const uint64_t ticket = ++submitted_;
+  if (cost == Cost::kBlocking) hurried_up_to_ = ticket;
   lock.unlock();
-  has_work_.notify_one();
+  if (wakes) has_work_.notify_one();
   return ticket;
 }
 
@@ -55,16 +59,16 @@ void Queue::run_next(std::unique_lock<std::mutex>& lock) {
 
 void Queue::serve() {
   std::unique_lock lock(mutex_);
-  while (true) {
-    const bool has_work = has_work_.wait_for(
-        lock, kLongestIdle, [this] { return stopped_ || (!running_ && !tasks_.empty()); });
-    if (stopped_ || (!has_work && tasks_.empty())) break;
-    if (!has_work) continue;
-    const Clock::time_point start = tasks_.front().worker_starts_at;
-    if (completed_ >= hurried_up_to_ && Clock::now() < start) {
-      has_work_.wait_until(lock, start);
-    } else {
+  Clock::time_point last_ran = Clock::now();
+  while (!stopped_ && (!tasks_.empty() || Clock::now() < last_ran + kLongestIdle)) {
+    const bool has_task = !running_ && !tasks_.empty();
+    const Clock::time_point start =
+        has_task ? tasks_.front().worker_starts_at : Clock::now() + kGrace;
+    if (has_task && (completed_ < hurried_up_to_ || Clock::now() >= start)) {
       run_next(lock);
+      last_ran = Clock::now();
+    } else {
+      has_work_.wait_until(lock, start);
     }
   }
   serving_ = false;
@@ -77,11 +81,11 @@ bool Queue::wait(uint64_t ticket, std::chrono::milliseconds timeout) {
   // Dropped work is never done. A daemon thread that woke up during the exit would abort it.
   while (!is_done(ticket)) {
     if (Clock::now() >= deadline) return false;
-    if (stopped_ || running_ || tasks_.front().blocking) {
+    if (stopped_ || running_ || tasks_.front().cost == Cost::kBlocking) {
       progressed_.wait_until(lock, deadline);
     } else {
       run_next(lock);
-      if (!tasks_.empty()) has_work_.notify_one();
+      if (completed_ < hurried_up_to_) has_work_.notify_one();
     }
   }
   return true;

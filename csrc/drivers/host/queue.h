@@ -37,8 +37,8 @@ class Queue {
         return 0;
       }
     }
-    const Clock::time_point start = Clock::now() + (cost == Cost::kLarge ? kGrace : 0us);
-    return enqueue({std::forward<Work>(work), cost == Cost::kBlocking, start});
+    const Clock::time_point start = Clock::now() + (cost == Cost::kLarge ? kGrace : 0ms);
+    return enqueue({std::forward<Work>(work), cost, start});
   }
 
   // If the task with this ticket is the last and has not started, calls add(), which says whether
@@ -74,14 +74,14 @@ class Queue {
  private:
   struct Task {
     std::function<void()> work;
-    bool blocking;
+    Cost cost;
     Clock::time_point worker_starts_at;
   };
 
   // How long the worker leaves a large task to a waiter. Most are waited for at once, by the next
   // bridged op. Its thread already has an OpenMP team, which would spin on the cores that the
-  // worker's team needs.
-  static constexpr auto kGrace = 1000us;
+  // worker's team needs. The worker looks at the queue this often, so such a task wakes nobody.
+  static constexpr auto kGrace = 10ms;
 
   uint64_t enqueue(Task task);
   void run_next(std::unique_lock<std::mutex>& lock);

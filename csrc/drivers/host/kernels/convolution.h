@@ -11,9 +11,12 @@ struct Convolution {
   };
 
   // Each operand is the tensor or its gradient, whichever the kernel has.
+  Convolution(const Operand& input, const Operand& weight, const Operand& output, int64_t groups)
+      : input(input), weight(weight), output(output), groups(groups) {}
+
   Convolution(const Operand& input, const Operand& weight, const Operand& output,
               const std::vector<MydevScalar>& scalars)
-      : input(input), weight(weight), output(output), groups(scalars[0].integer) {
+      : Convolution(input, weight, output, scalars[0].integer) {
     for (size_t dim = 2; dim < input.sizes.size(); ++dim) {
       const MydevScalar* own = &scalars[1 + 3 * (dim - 2)];
       sides.push_back({input.sizes[dim], weight.sizes[dim], output.sizes[dim], own[0].integer,
@@ -24,6 +27,7 @@ struct Convolution {
   const Operand &input, &weight, &output;
   const int64_t groups;
   std::vector<Side> sides;
+  bool is_flipped = false;  // Whether the last tap meets the first input.
 };
 
 // With one channel per group there is no product to speak of, so these are kernels of their own.

@@ -68,12 +68,15 @@ void with_form(const Problem<A>& p, const Body& body) {
   const auto adjoins = [&](const Matrix& matrix, size_t size) {
     return !matrix || p.tiling.strip(matrix, p.tiling.tile(0)).lane_stride == int64_t(size);
   };
-  // Each form is a copy of the kernel to compile, so float32 alone has them.
-  if constexpr (std::is_same_v<T, float>) {
-    if (!p.weight && !p.grad_target && adjoins(p.logits, 4) && adjoins(p.grad_logits, 4)) {
+  // Each form is a copy of the kernel to compile, so only the common dtypes have them.
+  if constexpr (!std::is_same_v<T, double>) {
+    if (!p.weight && !p.grad_target && adjoins(p.logits, sizeof(T)) &&
+        adjoins(p.grad_logits, sizeof(T))) {
       if (!p.has_dense_part) return body(std::integral_constant<Form, Form::kPlainIndices>());
-      if (p.target.dtype == MYDEV_FLOAT32 && adjoins(p.target, 4)) {
-        return body(std::integral_constant<Form, Form::kPlainProbabilities>());
+      if constexpr (std::is_same_v<T, float>) {
+        if (p.target.dtype == MYDEV_FLOAT32 && adjoins(p.target, 4)) {
+          return body(std::integral_constant<Form, Form::kPlainProbabilities>());
+        }
       }
     }
   }

@@ -33,13 +33,27 @@ using Words = Vec<uint32_t>;
 using Shorts = VectorOf<uint16_t, kVectorBytes / 2>::type;
 
 inline Vec<float> widen(Shorts bits, BFloat16) {
-  return std::bit_cast<Vec<float>>(__builtin_convertvector(bits, Words) << 16);
+  // The compiler would convert each half of the vector by itself.
+#if defined(__AVX512F__)
+  const auto words = Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(bits)));
+#elif defined(__AVX2__)
+  const auto words = Words(_mm256_cvtepu16_epi32(__m128i(bits)));
+#else
+  const auto words = __builtin_convertvector(bits, Words);
+#endif
+  return std::bit_cast<Vec<float>>(words << 16);
 }
 
 inline Shorts narrow(Vec<float> v, BFloat16) {
   const auto bits = std::bit_cast<Words>(v);
   const Words nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-  return __builtin_convertvector(v == v ? nearest_even : splat(0x7fc0u), Shorts);
+  const Words words = v == v ? nearest_even : splat(0x7fc0u);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return Shorts(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(words)),
+                                 _mm256_extracti128_si256(__m256i(words), 1)));
+#else
+  return __builtin_convertvector(words, Shorts);
+#endif
 }
 
 inline Vec<float> widen(Shorts bits, Half) {

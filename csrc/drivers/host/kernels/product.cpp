@@ -21,8 +21,9 @@ template <int kRows, int kVectors>
 [[gnu::noinline]] void multiply_tile(const Packed& p, const float* left, const float* right,
                                      float* to) {
   const int64_t stride = p.sums.row_stride, step = p.right.row_stride;
-  unrolled<kRows * kVectors>([&](int i) HOST_INLINE {
-    __builtin_prefetch(to + i / kVectors * stride + i % kVectors * kWidth, 1);
+  unrolled<kRows>([&](int i) HOST_INLINE {
+    __builtin_prefetch(to + i * stride, 1);
+    __builtin_prefetch(to + i * stride + kVectors * kWidth - 1, 1);
   });
   Floats sums[kRows][kVectors] = {};
 #pragma GCC unroll 4
@@ -60,6 +61,15 @@ struct alignas(64) Workspace {
 // One block of rows, for the block of b that the workspace holds.
 void multiply_rows(const Product& p, Workspace& w, Span rows, Span depth, Block sums) {
   const bool is_first = depth.first == 0, is_last = depth.end() == p.a.columns.size;
+  // Where the output can hold the sums, its stores wait behind the arithmetic.
+  const bool is_direct = p.output.dtype == MYDEV_FLOAT32 && p.output.rows.is_plain() &&
+                         w.output_columns.plain_vectors == w.output_columns.vectors();
+  if (is_direct) {
+    const int64_t stride = p.output.rows.dims[0].stride;
+    sums = {reinterpret_cast<float*>(p.output.data) + p.output.origin + rows.first * stride +
+                w.output_columns.offsets[0],
+            stride};
+  }
   if (is_first && p.addend) {
     w.addend_rows.list(p.addend.rows, rows);
     read_block(p.addend, w.addend_rows, w.addend_columns, sums);
@@ -76,7 +86,7 @@ void multiply_rows(const Product& p, Workspace& w, Span rows, Span depth, Block 
                    w.b_columns.count,
                    p.alpha,
                    beta});
-  if (!is_last) return;
+  if (!is_last || is_direct) return;
   w.output_rows.list(p.output.rows, rows);
   write_block(sums, p.output, w.output_rows, w.output_columns);
 }

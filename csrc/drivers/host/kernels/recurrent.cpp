@@ -1,5 +1,5 @@
-// The weight is packed once for all steps. In each step the threads share out the hidden units: a
-// thread multiplies for its units' gates, and then runs their cells.
+// The weight is packed once for all steps. The threads share out the sequences, or else in each
+// step the hidden units. A thread multiplies for its own gates, and then runs their cells.
 
 #include "driver/mydev_kernels.h"
 #include "drivers/host/kernels/exp_log.h"
@@ -9,19 +9,26 @@
 namespace host::MYDEV_ISA {
 namespace {
 
-[[gnu::always_inline]] inline Floats sigmoid(Floats x) {
-  Floats e[] = {x < 0 ? x : -x};
+// Each is one long chain of dependent operations, so several vectors take it together.
+using Several = Floats[4];
+
+void sigmoid(Several& x) {
+  Several e;
+  unrolled<4>([&](int i) HOST_INLINE { e[i] = x[i] < 0 ? x[i] : -x[i]; });
   exp_nonpositive<float>(e);
-  return (x < 0 ? e[0] : splat(1.f)) / (1 + e[0]);
+  unrolled<4>([&](int i) HOST_INLINE { x[i] = (x[i] < 0 ? e[i] : splat(1.f)) / (1 + e[i]); });
 }
 
 // Near 0, where 1 - e would cancel, it is the series.
-[[gnu::always_inline]] inline Floats hyperbolic_tangent(Floats x) {
-  Floats e[] = {2 * (x < 0 ? x : -x)};
+void hyperbolic_tangent(Several& all) {
+  Several e;
+  unrolled<4>([&](int i) HOST_INLINE { e[i] = 2 * (all[i] < 0 ? all[i] : -all[i]); });
   exp_nonpositive<float>(e);
-  const Floats s = x * x, far = (x < 0 ? e[0] - 1 : 1 - e[0]) / (1 + e[0]);
-  const Floats series = -1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835)));
-  return s < 0.09f ? x + x * s * series : far;
+  unrolled<4>([&](int i) HOST_INLINE {
+    const Floats x = all[i], s = x * x, far = (x < 0 ? e[i] - 1 : 1 - e[i]) / (1 + e[i]);
+    const Floats series = -1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835)));
+    all[i] = s < 0.09f ? x + x * s * series : far;
+  });
 }
 
 // One vector of hidden units in one row of contiguous matrices, which have one or several gates.
@@ -84,6 +91,23 @@ class Recurrence {
     });
   }
 
+  // Calls body(the step's number, its first row, some of its sequences). A thread that has its own
+  // sequences waits for no other, but reads all of the weight in each step.
+  template <class Body>
+  void for_steps(const std::vector<Span>& steps, const Body& body) const {
+    const int64_t threads = runtime->thread_count(), each = sequences_ / threads;
+    const int64_t shares = each >= std::clamp<int64_t>(hidden / 16, 4, 32) ? threads : 1;
+    parallel_for(shares, 1, [&](int64_t begin, int64_t end) {
+      for (size_t number = 0; number < steps.size(); ++number) {
+        for (int64_t share = begin; share < end; ++share) {
+          const Span own = Span{0, sequences_}.share(share, shares, 1);
+          const Span rows = Span{0, steps[number].count}.from(own.first, own.count);
+          if (rows.count > 0) body(number, steps[number].first, rows);
+        }
+      }
+    });
+  }
+
   // Calls body with spans of units, whose weights fit the second cache.
   template <class Body>
   void for_pieces(int64_t rows, const Body& body) const {
@@ -95,21 +119,39 @@ class Recurrence {
   }
 
   template <class Body>
-  [[gnu::always_inline]] void for_vectors(int64_t rows, Span units, const Body& body) const {
-    for (int64_t row = 0; row < rows; ++row) {
+  [[gnu::always_inline]] void for_vectors(Span rows, Span units, const Body& body) const {
+    for (int64_t row = rows.first; row < rows.end(); ++row) {
       for (int64_t j = units.first; j < units.end(); j += kWidth) {
         body(Units{row, j, hidden, int(units.from(j, kWidth).count)});
       }
     }
   }
 
+  // Calls use(units, activation(argument(units))) for each vector.
+  template <class Argument, class Use>
+  [[gnu::always_inline]] void activate(Span rows, Span units, void (*activation)(Several&),
+                                       const Argument& argument, const Use& use) const {
+    for (int64_t row = rows.first; row < rows.end(); ++row) {
+      for (int64_t j = units.first; j < units.end(); j += 4 * kWidth) {
+        const auto nth = [&](int i) {
+          return Units{row, j + i * kWidth, hidden, int(units.from(j + i * kWidth, kWidth).count)};
+        };
+        const int count = ceil_div(units.from(j, 4 * kWidth).count, kWidth);
+        Several values = {};
+        for (int i = 0; i < count; ++i) values[i] = argument(nth(i));
+        activation(values);
+        for (int i = 0; i < count; ++i) use(nth(i), values[i]);
+      }
+    }
+  }
+
   // sums of gate `to` (+)= one of the left matrices @ the weights of `gate`.
-  void multiply(int matrix, int gate, int to, bool adds, int64_t rows, Span units) const {
+  void multiply(int matrix, int gate, int to, bool adds, Span rows, Span units) const {
     for (int64_t k = 0; k < hidden; k += kBlockDepth) {
-      multiply_packed({left(matrix, 0, k),
+      multiply_packed({left(matrix, rows.first, k),
                        right(gate, k, units.first),
-                       {sum(to, 0, units.first), sum_stride_},
-                       int(rows),
+                       {sum(to, rows.first, units.first), sum_stride_},
+                       int(rows.count),
                        int(Span{0, hidden}.from(k, kBlockDepth).count),
                        int(units.count),
                        1,
@@ -123,6 +165,10 @@ class Recurrence {
 
   Floats get_sum(int gate, const Units& at) const {
     return load_vector<float>(sum(gate, at.row, at.first));
+  }
+
+  void set_sum(int gate, const Units& at, Floats v) const {
+    store_vector<float>(sum(gate, at.row, at.first), v);
   }
 
   const int64_t hidden, gates;
@@ -162,87 +208,106 @@ void recurrent(const Arguments& arguments) {
   const Operand &projected = operands[0], &bias = operands[2], &h = operands[3], &c = operands[4];
   const Operand &output = operands[5], &previous = operands[9], &kept = operands[10];
   const Recurrence r(operands[1], h.sizes[0], true);
+  const bool is_lstm = c.data != nullptr, keeps = kept.data != nullptr;
   // A step reads h from one left matrix and writes it to the other.
-  r.for_vectors(h.sizes[0], {0, r.hidden}, [&](const Units& at) {
+  r.for_vectors({0, h.sizes[0]}, {0, r.hidden}, [&](const Units& at) {
     for (const int matrix : {0, 1}) r.set_left(matrix, at, at.get(h));
   });
 
-  int current = 0;
-  for (const Span step : steps_of(arguments, false)) {
-    r.for_pieces(step.count, [&](Span units) {
-      for (int g = 0; g < r.gates; ++g) r.multiply(current, g, g, false, step.count, units);
-      r.for_vectors(step.count, units, [&](const Units& state) HOST_INLINE {
-        const Units at = state.in_row(step.first + state.row);
-        const auto hidden = [&](int g) HOST_INLINE {
-          return bias.data ? r.get_sum(g, state) + at.in_row(0).get(bias, g) : r.get_sum(g, state);
+  r.for_steps(steps_of(arguments, false), [&](size_t number, int64_t first_row, Span rows) {
+    const int current = number % 2;
+    r.for_pieces(rows.count, [&](Span units) {
+      for (int g = 0; g < r.gates; ++g) r.multiply(current, g, g, false, rows, units);
+      const auto own = [&](const Units& state) { return state.in_row(first_row + state.row); };
+      const auto hidden = [&](const Units& state, int g) HOST_INLINE {
+        return bias.data ? r.get_sum(g, state) + state.in_row(0).get(bias, g) : r.get_sum(g, state);
+      };
+      // Each gate's sum becomes its activation.
+      for (int g = 0; g < r.gates; ++g) {
+        const auto sum = [&](const Units& state) HOST_INLINE {
+          if (is_lstm || g != 2) return own(state).get(projected, g) + hidden(state, g);
+          if (keeps) own(state).set(kept, hidden(state, g));
+          return own(state).get(projected, g) + r.get_sum(0, state) * hidden(state, g);
         };
-        const auto both = [&](int g) HOST_INLINE { return at.get(projected, g) + hidden(g); };
-        const Floats old_h = state.get(h);
-        Floats gates[4] = {sigmoid(both(0)), sigmoid(both(1))}, to_keep, new_h;
-        if (c.data != nullptr) {
-          gates[2] = hyperbolic_tangent(both(2)), gates[3] = sigmoid(both(3));
-          to_keep = state.get(c);
-          const Floats new_c = gates[1] * to_keep + gates[0] * gates[2];
-          state.set(c, new_c);
-          new_h = gates[3] * hyperbolic_tangent(new_c);
-        } else {
-          to_keep = hidden(2);
-          gates[2] = hyperbolic_tangent(at.get(projected, 2) + gates[0] * to_keep);
-          new_h = gates[2] + gates[1] * (old_h - gates[2]);
-        }
-        state.set(h, new_h), at.set(output, new_h), r.set_left(1 - current, state, new_h);
-        if (kept.data == nullptr) return;
-        for (int g = 0; g < r.gates; ++g) at.set(projected, gates[g], g);
-        at.set(previous, old_h), at.set(kept, to_keep);
-      });
+        r.activate(rows, units, g == 2 ? hyperbolic_tangent : sigmoid, sum,
+                   [&](const Units& state, Floats gate) HOST_INLINE {
+                     r.set_sum(g, state, gate);
+                     if (keeps) own(state).set(projected, gate, g);
+                   });
+      }
+      const auto finish = [&](const Units& state, Floats new_h) HOST_INLINE {
+        if (keeps) own(state).set(previous, state.get(h));
+        state.set(h, new_h), own(state).set(output, new_h), r.set_left(1 - current, state, new_h);
+      };
+      if (!is_lstm) {
+        return r.for_vectors(rows, units, [&](const Units& state) HOST_INLINE {
+          const Floats fresh = r.get_sum(2, state);
+          finish(state, fresh + r.get_sum(1, state) * (state.get(h) - fresh));
+        });
+      }
+      const auto update_c = [&](const Units& state) HOST_INLINE {
+        const Floats old_c = state.get(c), new_c = r.get_sum(1, state) * old_c +
+                                                   r.get_sum(0, state) * r.get_sum(2, state);
+        if (keeps) own(state).set(kept, old_c);
+        state.set(c, new_c);
+        return new_c;
+      };
+      r.activate(rows, units, hyperbolic_tangent, update_c,
+                 [&](const Units& state, Floats shown)
+                     HOST_INLINE { finish(state, r.get_sum(3, state) * shown); });
     });
-    current = 1 - current;
-  }
+  });
 }
 
 void recurrent_backward(const Arguments& arguments) {
   const std::vector<Operand>& operands = arguments.operands;
   const Operand &gates = operands[2], &previous = operands[3], &kept = operands[4];
-  const Operand &grad_h = operands[5], &grad_c = operands[6];
+  const Operand &grad_output = operands[0], &grad_h = operands[5], &grad_c = operands[6];
   const Operand &grad_projected = operands[9], &grad_hidden = operands[10];
   const Recurrence r(operands[1], grad_h.sizes[0], false);
 
-  for (const Span step : steps_of(arguments, true)) {
-    r.for_pieces(step.count, [&](Span units) {
-      r.for_vectors(step.count, units, [&](const Units& state) HOST_INLINE {
-        const Units at = state.in_row(step.first + state.row);
-        const Floats grad = at.get(operands[0]) + state.get(grad_h), old = at.get(kept);
-        const Floats first = at.get(gates, 0), second = at.get(gates, 1), fresh = at.get(gates, 2);
-        Floats grads[4];
-        if (grad_c.data != nullptr) {
-          const Floats out = at.get(gates, 3),
-                       shown = hyperbolic_tangent(second * old + first * fresh);
-          const Floats of_c = state.get(grad_c) + grad * out * (1 - shown * shown);
-          grads[0] = of_c * fresh * first * (1 - first);
-          grads[1] = of_c * old * second * (1 - second);
-          grads[2] = of_c * first * (1 - fresh * fresh);
-          grads[3] = grad * shown * out * (1 - out);
-          state.set(grad_c, of_c * second), state.set(grad_h, Floats{});
-          for (int g = 0; g < 4; ++g) at.set(grad_projected, grads[g], g);
-        } else {
-          grads[2] = grad * (1 - second) * (1 - fresh * fresh);
-          grads[1] = grad * (at.get(previous) - fresh) * second * (1 - second);
-          grads[0] = grads[2] * old * first * (1 - first);
-          state.set(grad_h, grad * second);
-          for (int g = 0; g < 3; ++g) at.set(grad_projected, grads[g], g);
-          grads[2] *= first;
-          for (int g = 0; g < 3; ++g) at.set(grad_hidden, grads[g], g);
-        }
-        for (int g = 0; g < r.gates; ++g) r.set_left(g, state, grads[g]);
-      });
+  r.for_steps(steps_of(arguments, true), [&](size_t, int64_t first_row, Span rows) {
+    r.for_pieces(rows.count, [&](Span units) {
+      const auto own = [&](const Units& state) { return state.in_row(first_row + state.row); };
+      const auto new_c = [&](const Units& state) HOST_INLINE {
+        const Units at = own(state);
+        return at.get(gates, 1) * at.get(kept) + at.get(gates, 0) * at.get(gates, 2);
+      };
+      const auto lstm_cell = [&](const Units& state, Floats shown) HOST_INLINE {
+        const Units at = own(state);
+        const Floats in = at.get(gates, 0), forget = at.get(gates, 1), fresh = at.get(gates, 2);
+        const Floats out = at.get(gates, 3), grad = at.get(grad_output) + state.get(grad_h);
+        const Floats of_c = state.get(grad_c) + grad * out * (1 - shown * shown);
+        const Floats grads[] = {of_c * fresh * in * (1 - in),
+                                of_c * at.get(kept) * forget * (1 - forget),
+                                of_c * in * (1 - fresh * fresh), grad * shown * out * (1 - out)};
+        state.set(grad_c, of_c * forget), state.set(grad_h, Floats{});
+        for (int g = 0; g < 4; ++g)
+          at.set(grad_projected, grads[g], g), r.set_left(g, state, grads[g]);
+      };
+      const auto gru_cell = [&](const Units& state) HOST_INLINE {
+        const Units at = own(state);
+        const Floats reset = at.get(gates, 0), update = at.get(gates, 1), fresh = at.get(gates, 2);
+        const Floats grad = at.get(grad_output) + state.get(grad_h);
+        const Floats of_fresh = grad * (1 - update) * (1 - fresh * fresh);
+        Floats grads[] = {of_fresh * at.get(kept) * reset * (1 - reset),
+                          grad * (at.get(previous) - fresh) * update * (1 - update), of_fresh};
+        state.set(grad_h, grad * update);
+        for (int g = 0; g < 3; ++g) at.set(grad_projected, grads[g], g);
+        grads[2] *= reset;
+        for (int g = 0; g < 3; ++g)
+          at.set(grad_hidden, grads[g], g), r.set_left(g, state, grads[g]);
+      };
+      grad_c.data ? r.activate(rows, units, hyperbolic_tangent, new_c, lstm_cell)
+                  : r.for_vectors(rows, units, gru_cell);
     });
-    r.for_pieces(step.count, [&](Span units) {
-      for (int g = 0; g < r.gates; ++g) r.multiply(g, g, 0, g != 0, step.count, units);
-      r.for_vectors(step.count, units, [&](const Units& state) HOST_INLINE {
+    r.for_pieces(rows.count, [&](Span units) {
+      for (int g = 0; g < r.gates; ++g) r.multiply(g, g, 0, g != 0, rows, units);
+      r.for_vectors(rows, units, [&](const Units& state) HOST_INLINE {
         state.set(grad_h, state.get(grad_h) + r.get_sum(0, state));
       });
     });
-  }
+  });
 }
 
 HOST_SINGLE_OR_HALF_KERNEL(MYDEV_RECURRENT_FORWARD, recurrent);
