@@ -17,7 +17,7 @@ CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.c' -o -na
 .PHONY: test test-long test-torch test-page test-install test-soak test-opencl test-port test-port-full
 .PHONY: test-tsan test-asan test-quantizers test-inductor test-models test-torchvision test-torchvision-here
 .PHONY: bench bench-toolkit bench-sweep bench-footprint bench-distributed bench-sanitizer
-.PHONY: bench-as-cuda
+.PHONY: bench-as-cuda bench-ops
 
 demo: build
 	$(BIN)/python -m torch_mydev demo
@@ -115,9 +115,12 @@ format: $(INSTALLED)-lint
 	$(BIN)/ruff format --quiet .
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-# It also redraws the chart in docs/.
+# It needs tcmalloc, such as Debian's libtcmalloc-minimal4, and redraws the chart in docs/.
 bench: build $(INSTALLED)-bench
-	$(BIN)/python benchmarks/run.py $(ARGS)
+	$(BIN)/python benchmarks/models.py $(ARGS)
+
+bench-ops: build $(INSTALLED)-bench
+	$(BIN)/python benchmarks/ops.py $(ARGS)
 
 bench-sanitizer: build
 	$(BIN)/python benchmarks/sanitizer.py

@@ -5,6 +5,7 @@ docs/performance.md explains the rival, the floor and the method.
 
 import argparse
 import ctypes.util
+import math
 import os
 import statistics
 import subprocess
@@ -12,6 +13,7 @@ import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -25,10 +27,21 @@ SIZES = ("small", "large")
 Found = dict[tuple[str, str], tuple[float, float]]  # By row and size: the ratio and the floor.
 
 
+def convolution_backward_flops(
+    grad: Any, input: Any, weight: Any, *options: Any, **more: Any
+) -> int:
+    """From shapes. torch's own formula leaves the groups out."""
+    *_, transposed, _, _, wanted = options
+    windows = input if transposed else grad
+    return 2 * math.prod(windows) * math.prod(weight[1:]) * sum(wanted[:2])
+
+
 def flops(step: Step) -> int:
     """The counter knows no fused kernel of the CPU's, so they are off."""
     unfused = torch.backends.mkldnn.flags(enabled=False, allow_tf32=None)
-    with unfused, sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+    formulas = {torch.ops.aten.convolution_backward: convolution_backward_flops}
+    counter = FlopCounterMode(display=False, custom_mapping=formulas)
+    with unfused, sdpa_kernel(SDPBackend.MATH), counter:
         step()
     return counter.get_total_flops()
 
@@ -81,14 +94,19 @@ def start_sides(stack: ExitStack) -> list[subprocess.Popen[str]]:
 
 
 def measure(sides: list[subprocess.Popen[str]], row: Row, size: str) -> list[float]:
-    """Each side's median seconds. They take turns, so that drift hits them alike."""
+    """Each side's seconds. They take turns, so that drift hits them alike.
+
+    A shared machine only ever adds time, so it is the lower quartile of the rounds.
+    """
     for side in sides:
         ask(side, f"load/{row.name}/{size}")
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + 8  # Slow steps get fewer rounds.
-    while len(rounds) < 9 and (len(rounds) < 5 or time.perf_counter() < deadline):
+    while len(rounds) < 13 and (len(rounds) < 5 or time.perf_counter() < deadline):
         rounds.append([ask(side, "time") for side in sides])
-    return [statistics.median(times) for times in zip(*rounds, strict=True)]
+    return [
+        statistics.quantiles(times, method="inclusive")[0] for times in zip(*rounds, strict=True)
+    ]
 
 
 def draw(found: Found) -> None:

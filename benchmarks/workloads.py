@@ -1,4 +1,4 @@
-"""What `make bench` times. Each workload takes a device and returns one step to repeat."""
+"""What `make bench-ops` times. Each workload takes a device and returns one step to repeat."""
 
 import operator
 import os
@@ -21,7 +21,6 @@ class Workload:
     name: str
     make: Callable[[str], Step]
     target: float | None = None  # The most that device time / CPU time may be.
-    has_own_kernels: bool = True  # Whether the driver's instruction set matters.
     others: Mapping[str, Callable[[], Step]] = field(default_factory=dict)  # More baselines.
 
 
@@ -145,9 +144,9 @@ def generation(device: str) -> Step:
 
 
 WORKLOADS = [
-    Workload("add, 8 elements", elementwise(operator.add, 8), 1.2, has_own_kernels=False),
-    Workload("atan2, 8 elements", elementwise(torch.atan2, 8), 1.5, has_own_kernels=False),
-    Workload("add, 16M elements", elementwise(operator.add, 1 << 24), 0.5, has_own_kernels=False),
+    Workload("add, 8 elements", elementwise(operator.add, 8), 1.2),
+    Workload("atan2, 8 elements", elementwise(torch.atan2, 8), 1.5),
+    Workload("add, 16M elements", elementwise(operator.add, 1 << 24), 0.5),
     Workload("mm, 1024 x 1024", matmul, 1.05),
     cross_entropy("2048 x 32000", 0.167, 2048, 32000),
     cross_entropy("1000 x 50257, bfloat16", 0.3, 1000, 50257, torch.bfloat16),
@@ -157,9 +156,9 @@ WORKLOADS = [
     Workload("training step, CNN", cnn, 0.85),
     Workload("training step, transformer", language_model, 0.65),
     Workload("fine-tuning step, distilgpt2", fine_tuning, 0.65),
-    Workload("generation, distilgpt2", generation, 1.05, has_own_kernels=False),
+    Workload("generation, distilgpt2", generation, 1.05),
     # Here the CPU is compiled too.
-    Workload("compiled step, MLP", partial(mlp, compiled=True), 1.05, False),
-    Workload("compiled step, CNN", partial(cnn, compiled=True), 1.05, False),
-    Workload("compiled step, transformer", partial(language_model, compiled=True), 1.05, False),
+    Workload("compiled step, MLP", partial(mlp, compiled=True), 1.05),
+    Workload("compiled step, CNN", partial(cnn, compiled=True), 1.05),
+    Workload("compiled step, transformer", partial(language_model, compiled=True), 1.05),
 ]

@@ -5,7 +5,7 @@ import torch
 
 # The runtime's tests need queues and kernels, which a port's own driver may not have yet.
 os.environ.setdefault("MYDEV_DRIVER", "host")
-os.environ.setdefault("MYDEV_HOST_MATMUL", "driver")  # By default only AMD processors run it.
+os.environ.setdefault("MYDEV_HOST_MATMUL", "driver")  # By default that depends on the processor.
 
 import torch_mydev
 

@@ -21,7 +21,8 @@ Region as_batch(const at::Tensor& tensor, at::IntArrayRef shape, bool is_column,
   Region region = region_of(tensor, needs);
   c10::DimVector strides(3, 0);
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
-    if (tensor.size(dim) != 1) strides[3 - is_column - tensor.dim() + dim] = tensor.stride(dim);
+    const int64_t place = 3 - is_column - tensor.dim() + dim;
+    if (tensor.size(dim) == shape[place]) strides[place] = tensor.stride(dim);
   }
   region.sizes.assign(shape.begin(), shape.end());
   region.strides = std::move(strides);

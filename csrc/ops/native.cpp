@@ -113,6 +113,8 @@ class NativeOp final : public Override {
     const c10::DeviceGuard guard({kDeviceType, device});
     const OpCall call(signature_.name,
                       like.defined() ? like.scalar_type() : at::ScalarType::Undefined);
+    // The ops that it calls are part of its kernel.
+    const c10::impl::ExcludeDispatchKeyGuard no_autocast(DispatchKey::AutocastPrivateUse1);
     return body();
   }
 

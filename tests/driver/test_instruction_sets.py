@@ -5,6 +5,7 @@ import pytest
 from support import run_python, run_tests
 
 NEEDS = {"portable": "", "avx2": "avx2", "avx512": "avx512vl"}
+KERNELS = "attention batch_norm convolution dropout foreach matmul max_pool recurrent"
 NAME = "import torch, torch_mydev; print(torch.mydev.get_device_name())"
 
 
@@ -22,7 +23,7 @@ def test_best_set_is_the_default():
 def test_kernels_are_right_on_each_lesser_set(name):
     assert f"({name})" in run_python(NAME, MYDEV_HOST_ISA=f" {name.upper()}\r").stdout
     kernels = ["tests/autograd/test_cross_entropy.py", "tests/autograd/test_rms_norm.py"]
-    kernels += [f"tests/driver/test_{name}.py" for name in ("dropout", "matmul", "max_pool")]
+    kernels += [f"tests/driver/test_{kernel}.py" for kernel in KERNELS.split()]
     run_tests(*kernels, MYDEV_HOST_ISA=name)
 
 

@@ -102,6 +102,6 @@ def test_calls_that_the_driver_declines_take_torchs_path(tmp_path):
         )
     }
     everything, nothing, forward = kernels.values()
-    assert forward == ["cross_entropy_forward", "large_matmul", "max_pool2d", "rms_norm_forward"]
+    assert forward == ["cross_entropy_forward", "matmul", "max_pool2d", "rms_norm_forward"]
     assert everything == sorted([*forward, "cross_entropy_backward", "rms_norm_backward"])
     assert nothing == []

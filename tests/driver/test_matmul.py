@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from support import SUMMED_IN_FLOAT32, assert_matches, launches, run_python, to_device
+from support import ROOT, SUMMED_IN_FLOAT32, assert_matches, launches, run_python, to_device
 
 LAYOUTS = {
     "rows": lambda x: x,
@@ -146,6 +146,22 @@ def test_the_profiler_charges_the_kernel_to_its_op():
     assert launch.count == 1
     assert launch.device_time_total > 0
     assert rows["aten::mm"].device_time_total == pytest.approx(launch.device_time_total)
+
+
+def test_without_the_drivers_kernels_halves_are_widened():
+    code = """
+        import torch
+        from support import assert_matches
+
+        a, b = torch.randint(-8, 9, (2, 70, 70)).half()
+        x, y, exact = a.mydev(), b.mydev(), (a.float() @ b.float()).half()
+        out = x.new_empty(0)
+        assert torch.mm(x, y, out=out) is out
+        found = [out, x @ y, torch.bmm(x[None], y[None])[0], x.clone().addmm_(x, y, beta=0)]
+        found.append(torch.conv1d(y[None], x[..., None])[0])
+        assert_matches(found, [exact] * 5, rtol=0, atol=0)
+    """
+    run_python(code, cwd=ROOT / "tests", MYDEV_HOST_MATMUL="torch")
 
 
 def test_the_setting_turns_the_kernel_off_or_is_named():

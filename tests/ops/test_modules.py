@@ -23,11 +23,35 @@ def data(*shape, dtype=torch.float64):
         (lambda: nn.InstanceNorm1d(4, affine=True, track_running_stats=True), (3, 4, 5)),
         (lambda: nn.GroupNorm(2, 4), (3, 4, 5)),
         (lambda: nn.LayerNorm(5), (3, 4, 5)),
-        (lambda: nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0), (5, 2, 8)),
     ],
 )
 def test_layer_matches_cpu(make, shape, dtype):
     assert_same_as_cpu(make().to(dtype), data(*shape, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_transformer_layer_matches_cpu(dtype):
+    layer = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, dtype=dtype)
+    assert_same_as_cpu(layer, data(5, 2, 8, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("is_training", [True, False])
+def test_half_transformer_layer_is_as_near_float64_as_the_cpus(dtype, is_training):
+    """The CPU's attention rounds its weights, and the device's does not."""
+    layer = nn.TransformerEncoderLayer(16, 2, 32, 0.0, "gelu", batch_first=True, dtype=dtype)
+    x = data(20, 30, 16, dtype=dtype)
+
+    def outcome(*where):
+        moved = x.detach().to(*where).requires_grad_(is_training)
+        with torch.set_grad_enabled(is_training):
+            y = copy.deepcopy(layer).train(is_training).to(*where)(moved)
+        grads = torch.autograd.grad(y, moved, moved.detach().flip(0)) if is_training else ()
+        return [t.detach().to("cpu", torch.float64) for t in (y, *grads)]
+
+    sides = outcome("mydev"), outcome("cpu"), outcome(torch.float64)
+    for found, stock, exact in zip(*sides, strict=True):
+        assert (found - exact).abs().mean() < 1.1 * (stock - exact).abs().mean()
 
 
 class SummedInFloat32OnTheCpu(nn.Sequential):

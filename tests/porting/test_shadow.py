@@ -51,6 +51,28 @@ def test_every_call_of_a_native_op_is_compared():
     assert "not compared" not in result.stderr
 
 
+def test_the_kernels_of_whole_models_agree_with_the_cpu():
+    code = """
+        from support.comparing import compared
+        import torch
+        from torch import nn
+
+        layers = nn.Conv1d(4, 20, 3), nn.BatchNorm1d(20), nn.TransformerEncoderLayer(16, 2, 8, 0)
+        model, cells = nn.Sequential(*layers), nn.ModuleList([nn.LSTM(16, 5), nn.GRU(16, 5)])
+        optimizer = torch.optim.AdamW(nn.ModuleList([model, cells]).mydev().parameters())
+        for half in (False, True):
+            with torch.autocast("mydev", enabled=half):
+                hidden = model(torch.randn(3, 4, 18, device="mydev"))
+                sum(cell(hidden)[0].square().sum() for cell in cells).backward()
+            optimizer.step()
+        print(*compared, sep=",")
+    """
+    result = run_python(code, cwd=ROOT / "tests", MYDEV_COMPARE=1)
+    expected = {"lstm_layer backward", "gru_layer", "_foreach_lerp_.Scalar", "convolution_backward"}
+    assert expected <= set(result.stdout.strip().split(","))
+    assert "not compared" not in result.stderr
+
+
 @pytest.mark.parametrize(
     ("change", "arguments", "named", "line"),
     [

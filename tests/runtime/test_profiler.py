@@ -13,13 +13,12 @@ BOTH = [ProfilerActivity.CPU, ProfilerActivity.PrivateUse1]
 
 @pytest.fixture(scope="module")
 def profiled():
-    """The product is too small for the driver's kernel, so it is bridged on every processor."""
     with profile(activities=BOTH, profile_memory=True) as profiler:
         x = torch.randn(128, 128).mydev().requires_grad_()
         F.cross_entropy(x @ x, torch.arange(128, device="mydev")).backward()
         with mydev.Stream(1):
             mydev._sleep(SHORT)
-        x.grad.cpu()
+        x.grad.cumsum(0).cpu()
     return profiler
 
 
@@ -33,8 +32,11 @@ def test_table_has_device_time_and_memory(profiled):
         "Memcpy DtoH",
     ):
         assert rows[name].device_time_total > 0, name
-    assert rows["mydev::mm"].count == 3
-    assert rows["aten::mm"].device_time_total == pytest.approx(rows["mydev::mm"].device_time_total)
+    assert rows["mydev::matmul"].count == 3
+    assert rows["aten::mm"].device_time_total == pytest.approx(
+        rows["mydev::matmul"].device_time_total
+    )
+    assert rows["mydev::cumsum"].device_time_total > 0  # A bridged op.
     assert rows["mydev::sleep"].device_time_total >= SHORT / 1e3
     assert rows["aten::mm"].device_memory_usage == 3 * 128 * 128 * 4
     table = profiled.key_averages().table(sort_by="self_device_time_total")
@@ -48,7 +50,7 @@ def test_chrome_trace_has_a_track_for_each_stream(profiled, tmp_path):
     first = {}
     for event in sorted(events, key=lambda event: event.get("ts", 0)):
         first.setdefault(event.get("name"), event)
-    kernel, op, sleep = first["mydev::mm"], first["aten::mm"], first["mydev::sleep"]
+    kernel, op, sleep = first["mydev::matmul"], first["aten::mm"], first["mydev::sleep"]
     assert (kernel["cat"], kernel["pid"], kernel["tid"]) == ("kernel", 0, 0)
     assert kernel["args"]["External id"] == op["args"]["External id"]
     assert (sleep["pid"], sleep["tid"] > 0) == (1, True)

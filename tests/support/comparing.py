@@ -9,7 +9,7 @@ _stock = shadow.Call.fault_in
 
 
 def _counting(call, results):
-    compared[call.op.removeprefix("aten::") + " backward" * (call.grad is not None)] += 1
+    compared[call.op.partition("::")[2] + " backward" * (call.grad is not None)] += 1
     return _stock(call, results)
 
 

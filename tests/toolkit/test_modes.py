@@ -146,7 +146,61 @@ NATIVE = {
     "sum mean": both(lambda a, b: a.sum(0) * b.mean(0)),
     "amax amin": both(lambda a, b: a.amax(0) * b.amin(0)),
     "copy_ fill_ zero_": both(written),
+    "addmv addmv_": both(lambda a, b: (a[:, 0].addmv(a, b[0]) + a @ b[1]).to(a.dtype)),
 }
+
+
+def recurrent(layer, gates):
+    def fused(a, b):
+        weights = [b[:3].repeat(gates, 1), b[2:].repeat(gates, 1)]
+        state = [b[None, :2], b[None, 2:4]] if gates == 4 else b[None, :2]
+        output = layer(a.view(2, 2, 3), state, weights, False, 1, 0.0, True, False, False)[0]
+        return output[1].to(a.dtype)
+
+    def formula(a, b):
+        """All gates have the same weights."""
+        h, c = b[:2], b[2:4]
+        for x in a.view(2, 2, 3):
+            own, carried = x @ b[:3].T, h @ b[2:].T
+            gate = (own + carried).sigmoid()
+            c = gate * (c + (own + carried).tanh())
+            h = (
+                gate * c.tanh()
+                if gates == 4
+                else gate * h + (1 - gate) * (own + gate * carried).tanh()
+            )
+        return h
+
+    return fused, formula
+
+
+def for_each(a, b):
+    x, y = [a, b[:4]], [a.exp(), b[1:].exp()]
+    x = torch._foreach_addcdiv(torch._foreach_lerp(x, y, 0.25), x, torch._foreach_sqrt(y))
+    x = torch._foreach_add(torch._foreach_mul(torch._foreach_addcmul(x, y, y), 0.5), y)
+    x = torch._foreach_div(x, 8)
+    return x[0] + x[1]
+
+
+FOREACH = " ".join(
+    f"_foreach_{op} _foreach_{op}_"
+    for op in ("add", "mul", "div", "sqrt", "lerp", "addcmul", "addcdiv")
+)
+FLASH = "_scaled_dot_product_flash_attention_for_cpu"
+# Their kernels have no float64.
+SINGLE = {
+    "convolution convolution_backward": both(convolution(F.conv2d)),
+    "native_batch_norm": both(
+        lambda a, b: F.batch_norm(a.T.repeat(2, 1, 4), None, None, b[0], b[1], True)
+    ),
+    f"{FLASH} {FLASH}_backward": both(
+        lambda a, b: F.scaled_dot_product_attention(a[None, None], b[None, None], b[None, None])
+    ),
+    "lstm_layer": recurrent(torch.lstm, 4),
+    "gru_layer": recurrent(torch.gru, 3),
+    FOREACH: both(for_each),
+}
+NATIVE |= SINGLE
 
 
 def scalar(f):
@@ -272,6 +326,11 @@ REFUSED = {
     (DROPOUT, "forward over backward"): "forward AD with native_dropout_backward",
     (DROPOUT, "tangent in backward"): "forward AD with native_dropout_backward",
 }
+FORWARD_MODES = "forward_ad", "forward over backward", "jvp", "jvp of jvp"
+for layer in ("lstm", "gru"):  # As on CUDA too.
+    REFUSED[f"{layer}_layer", "vmap"] = "Batching rule not implemented"
+    for mode in (*FORWARD_MODES, "tangent in backward", "func.hessian"):
+        REFUSED[f"{layer}_layer", mode] = f"forward AD with .*_thnn_fused_{layer}_cell"
 
 
 @pytest.mark.filterwarnings("ignore:`torch.jit", "ignore::torch.jit.TracerWarning")
@@ -282,7 +341,8 @@ def test_op_in_mode(name, mode):
     ours, plain = (TOOLKIT | NATIVE)[name]
     if ours is dropout:
         plain = functools.partial(plain, kept=kept_by_dropout(mode))
-    inputs = [torch.randn(rows, 3, dtype=torch.float64) / 2 for rows in (4, 5)]
+    dtype = torch.float32 if name in SINGLE else torch.float64
+    inputs = [torch.randn(rows, 3, dtype=dtype) / 2 for rows in (4, 5)]
 
     def run(f, device):
         reseed()
@@ -292,12 +352,19 @@ def test_op_in_mode(name, mode):
         with pytest.raises(RuntimeError, match=REFUSED[name, mode]):
             run(ours, "mydev")
         return
-    tolerances = {"rtol": 2**-5, "atol": 2**-5} if mode == "autocast" else {}
-    assert_close(run(ours, "mydev"), run(plain, "cpu"), check_device=False, **tolerances)
+    try:
+        expected = run(plain, "cpu")
+    except RuntimeError:
+        assert name in SINGLE  # torch lacks some of their derivatives and batching rules.
+        with pytest.raises(RuntimeError):
+            run(ours, "mydev")
+        return
+    tolerance = 2**-5 if mode == "autocast" else 2**-14 if name in SINGLE else None
+    assert_close(run(ours, "mydev"), expected, check_device=False, rtol=tolerance, atol=tolerance)
 
 
 def test_the_table_has_every_op():
-    native = {name.removeprefix("aten::").partition(".")[0] for name in _C.native_ops()}
+    native = {name.partition("::")[2].partition(".")[0] for name in _C.native_ops()}
     # Which of the rows are native depends on the driver and the processor.
     assert native <= {op for row in NATIVE for op in row.split()}
     assert {*ops.__all__} <= {*TOOLKIT}

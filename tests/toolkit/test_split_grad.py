@@ -94,7 +94,7 @@ def test_only_needed_gradients_are_computed(needed):
     with launches() as names:
         y.backward(dy)
     assert calls == (["input", "weight"] if needed == "both" else [needed])
-    assert names.count("aten::convolution_backward") == len(calls)
+    assert [n for n in names if "convolution" in n] == [f"convolution_{n}_gradient" for n in calls]
 
 
 def test_autocast_and_checkpoint(device):

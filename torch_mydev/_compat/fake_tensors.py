@@ -18,6 +18,9 @@ def install(device_type: str) -> None:
         aten._embedding_bag_forward_only.default,
     ):
         _predict_as_cpu(op, device_type)
+    # A compiler traces torch's Python decomposition of these, which the device's kernel would hide.
+    for op in (aten.lstm.input, aten.lstm.data, aten.gru.input, aten.gru.data):
+        op.py_impl(torch._C.DispatchKey.AutogradPrivateUse1)(op.decompose)
 
 
 def _predict_as_cpu(op: torch._ops.OpOverload, device_type: str) -> None:

@@ -42,8 +42,9 @@ class Call:
 
     @property
     def overload(self) -> Any:
-        name, _, overload = self.op.removeprefix("aten::").partition(".")
-        return getattr(getattr(torch.ops.aten, name), overload or "default")
+        namespace, _, rest = self.op.partition("::")
+        name, _, overload = rest.partition(".")
+        return getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
 
     def run(self, move: Mover) -> Any:
         arguments, grad = move((self.arguments, self.grad))
@@ -63,7 +64,7 @@ class Call:
         with torch.enable_grad():
             result = self.overload(*args, **kwargs)
         if grad is None:
-            return result
+            return result if self.overload._schema.returns else arguments[0]
         both = zip(tensors_in(result), tensors_in(grad), strict=True)
         outputs, grads = zip(*((y, dy.to(y)) for y, dy in both if y.requires_grad), strict=True)
         return torch.autograd.grad(outputs, sources, grads, materialize_grads=True)
@@ -115,7 +116,8 @@ def start(arguments: list[Any], op: str, grad: Any) -> Callable[..., None] | Non
     before = _aside(lambda: _to_cpu((arguments, grad)))
 
     def finish(results: Any) -> None:
-        found = _to_cpu(results)
+        # An in-place _foreach op returns nothing.
+        found = _to_cpu(results if Call(op, []).overload._schema.returns else arguments[0])
         wanted: tuple[int, ...] = ()
         if grad is not None:  # There is a gradient, or None, for each argument that is a tensor.
             parameters = Call(op, []).overload._schema.arguments
@@ -208,7 +210,7 @@ def _save(call: Call) -> str:
     folder = "." if os.access(".", os.W_OK) else None
     contents = io.BytesIO()
     torch.save({"format": _FORMAT, "version": _VERSION, "call": vars(call)}, contents)
-    stem = call.op.removeprefix("aten::")
+    stem = call.op.partition("::")[2]
     descriptor, path = tempfile.mkstemp(".pt", f"mydev-{stem}-", folder)
     try:
         with open(descriptor, "wb") as file:
