@@ -100,7 +100,8 @@ test-asan: $(INSTALLED)-test
 	MYDEV_ACTIVATE=0 $(BIN)/python -c "from torch_mydev._backend import build; build.folder()"
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0:handle_segv=0:allocator_may_return_null=1 setarch -R \
-	    $(BIN)/python -m pytest --capture=sys tests/runtime tests/bridge tests/ops tests/autograd $(ARGS)
+	    $(BIN)/python -m pytest --capture=sys tests/runtime tests/bridge tests/ops tests/autograd \
+	    $(foreach name,attention batch_norm convolution foreach matmul recurrent,tests/driver/test_$(name).py) $(ARGS)
 
 lint: $(INSTALLED)-lint
 	$(BIN)/ruff check .

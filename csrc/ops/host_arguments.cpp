@@ -20,8 +20,6 @@ constexpr Rule kRules[] = {
     {"_pack_padded_sequence_backward", "", "batch_sizes"},
     {"_pad_packed_sequence", "", "batch_sizes"},
     {"_reshape_from_tensor", "", "shape"},
-    {"rnn_relu", "data", "batch_sizes"},
-    {"rnn_tanh", "data", "batch_sizes"},
     // Their packed weights are pointers to objects on the host.
     {"_wrapped_linear_prepack", "", nullptr},
     {"_wrapped_quantized_linear_prepacked", "", nullptr},

@@ -1,5 +1,5 @@
-// nn.LSTM and nn.GRU, one whole layer at a time. Off CUDA, torch's own kernels take one step at a
-// time, and they get every call that is unusual or wrong.
+// nn.LSTM, nn.GRU and nn.RNN, one whole layer at a time. Off CUDA, torch's own kernels take one
+// step at a time, and they get every call that is unusual or wrong.
 
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/_unsafe_view.h>
@@ -14,9 +14,16 @@
 namespace mydev {
 namespace {
 
-// A call of lstm or gru, in their overloads for a dense input and for a packed one.
+// A call of lstm, gru, rnn_tanh or rnn_relu, in their overloads for a dense input and for a packed
+// one.
 struct Network {
-  Network(Arguments all, bool is_packed) : input(all[0].toTensor()), is_packed(is_packed) {
+  Network(const c10::FunctionSchema& schema, Arguments all)
+      : input(all[0].toTensor()),
+        gates(schema.name() == "aten::lstm"  ? 4
+              : schema.name() == "aten::gru" ? 3
+                                             : 1),
+        is_relu(schema.name() == "aten::rnn_relu"),
+        is_packed(schema.overload_name() == "data") {
     if (is_packed) lengths = all[1].toTensor();
     all = all.slice(1 + is_packed);
     states = all[0].isTensor() ? Tensors{all[0].toTensor()} : all[0].toTensorVector();
@@ -29,11 +36,13 @@ struct Network {
 
   // Gives the tensors autocast's dtype, as it would give each cell's. Returns false for a call that
   // recurrent_layer() can't take.
-  bool prepare(size_t state_count) {
+  bool prepare() {
+    static const bool has_kernel = driver_has_kernel(MYDEV_RECURRENT_FORWARD);
+    if (gates > 1 && !has_kernel) return false;
     Tensors all = weights;
     all.insert(all.end(), states.begin(), states.end());
     all.push_back(input);
-    if (must_decompose(all) || states.size() != state_count || !list_batch_sizes() ||
+    if (must_decompose(all) || std::ssize(states) != 1 + (gates == 4) || !list_batch_sizes() ||
         !has_right_shapes()) {
       return false;
     }
@@ -45,7 +54,7 @@ struct Network {
     input = all.back();
     std::copy_n(all.begin(), weights.size(), weights.begin());
     std::copy_n(all.begin() + weights.size(), states.size(), states.begin());
-    return Kernel(MYDEV_RECURRENT_FORWARD, input) && are_plain_like(input, all);
+    return (gates == 1 || Kernel(MYDEV_RECURRENT_FORWARD, input)) && are_plain_like(input, all);
   }
 
   Tensors run() const {
@@ -58,7 +67,9 @@ struct Network {
       for (int64_t i = layer * directions; i < (layer + 1) * directions; ++i) {
         const Tensors own = c10::fmap(states, [&](const at::Tensor& all) { return all[i]; });
         const Tensors results =
-            recurrent_layer(rows, batch_sizes, own, weights_of(i), i % directions);
+            gates == 1 ? plain_recurrent_layer(rows, batch_sizes, own[0], weights_of(i),
+                                               i % directions, is_relu)
+                       : recurrent_layer(rows, batch_sizes, own, weights_of(i), i % directions);
         outputs.push_back(results[0]);
         for (size_t s = 0; s < last.size(); ++s) last[s].push_back(results[1 + s]);
       }
@@ -97,7 +108,7 @@ struct Network {
     if (layers < 1 || std::ssize(weights) != layers * directions * per_layer ||
         states[0].dim() != 3)
       return false;
-    const int64_t hidden = states[0].size(2), width = (2 + states.size()) * hidden;
+    const int64_t hidden = states[0].size(2), width = gates * hidden;
     const auto has = [](const at::Tensor& x, at::IntArrayRef shape) { return x.sizes() == shape; };
     bool fits = std::ranges::all_of(states, [&](const at::Tensor& state) {
       return has(state, {layers * directions, batch_sizes[0], hidden});
@@ -114,20 +125,18 @@ struct Network {
   at::Tensor input;
   Tensors states, weights;
   std::vector<int64_t> batch_sizes;
-  int64_t per_layer, layers, directions;
+  int64_t gates, per_layer, layers, directions;
   double dropout;
-  bool is_packed, is_batch_first;
+  bool is_relu, is_packed, is_batch_first;
 };
 
 void run_network(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
-  Network network(torch::jit::last(*stack, schema.arguments().size()),
-                  schema.overload_name() == "data");
+  Network network(schema, torch::jit::last(*stack, schema.arguments().size()));
   // torch would read them on the host unchecked.
   TORCH_CHECK(!network.lengths.defined() || network.lengths.is_cpu(), schema.name(),
               ": batch_sizes should be on the CPU, but is on ", network.lengths.device());
-  static const bool has_kernel = driver_has_kernel(MYDEV_RECURRENT_FORWARD);
-  if (!has_kernel || !network.prepare(schema.returns().size() - 1)) {
+  if (!network.prepare()) {
     return op.callBoxedForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd, *stack);
   }
   torch::jit::drop(*stack, schema.arguments().size());
@@ -137,7 +146,8 @@ void run_network(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 MYDEV_ON_ACTIVATE(kKernels) {
   for (const auto key : {c10::DispatchKey::AutogradPrivateUse1, c10::DispatchKey::PrivateUse1}) {
     torch::Library& library = make_library("aten", key);
-    for (const char* op : {"lstm.input", "lstm.data", "gru.input", "gru.data"}) {
+    for (const char* op : {"lstm.input", "lstm.data", "gru.input", "gru.data", "rnn_tanh.input",
+                           "rnn_tanh.data", "rnn_relu.input", "rnn_relu.data"}) {
       library.impl(op, torch::CppFunction::makeFromBoxedFunction<run_network>());
     }
   }

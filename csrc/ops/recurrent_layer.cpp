@@ -4,10 +4,12 @@
 #include "ops/recurrent_layer.h"
 
 #include <ATen/OpMathType.h>
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/gru_cell.h>
+#include <ATen/ops/linear.h>
 #include <ATen/ops/lstm_cell.h>
 #include <ATen/ops/mm.h>
 #include <torch/library.h>
@@ -81,30 +83,35 @@ at::Tensor contiguous_if_any(const at::Tensor& x) {
   return x.defined() ? x.contiguous() : x;
 }
 
+// Calls cell(a step's rows, their states) for the new states. Returns the outputs and last states.
+template <class Cell>
+Tensors step_by_step(Tensors steps, Tensors states, bool is_reversed, const Cell& cell) {
+  for (size_t i = 0; i < steps.size(); ++i) {
+    at::Tensor& step = steps[is_reversed ? steps.size() - 1 - i : i];
+    const int64_t rows = step.size(0), resting = states[0].size(0) - rows;
+    const auto active = [&](const at::Tensor& state) { return state.narrow(0, 0, rows); };
+    const Tensors fresh = cell(step, resting == 0 ? states : c10::fmap(states, active));
+    for (size_t s = 0; s < states.size(); ++s) {
+      states[s] = resting == 0 ? fresh[s] : at::cat({fresh[s], states[s].narrow(0, rows, resting)});
+    }
+    step = fresh[0];
+  }
+  states.insert(states.begin(), at::cat(steps));
+  return states;
+}
+
 void layer_by_cells(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   const torch::jit::Stack arguments = torch::jit::pop(*stack, 10);
   const Layer l(arguments);
-  Tensors steps = l.input.split_with_sizes(l.batch_sizes);
-  at::Tensor h = l.h, c = l.c;
-  for (size_t i = 0; i < steps.size(); ++i) {
-    at::Tensor& step = steps[l.is_reversed ? steps.size() - 1 - i : i];
-    const int64_t rows = step.size(0), resting = h.size(0) - rows;
-    const auto active = [&](const at::Tensor& state) { return state.narrow(0, 0, rows); };
-    const auto updated = [&](const at::Tensor& state, const at::Tensor& fresh) {
-      return resting == 0 ? fresh : at::cat({fresh, state.narrow(0, rows, resting)});
-    };
-    if (c.defined()) {
-      at::Tensor new_c;
-      std::tie(step, new_c) =
-          at::lstm_cell(step, {active(h), active(c)}, l.w_ih, l.w_hh, l.b_ih, l.b_hh);
-      c = updated(c, new_c);
-    } else {
-      step = at::gru_cell(step, active(h), l.w_ih, l.w_hh, l.b_ih, l.b_hh);
-    }
-    h = updated(h, step);
-  }
-  torch::jit::push(*stack, at::cat(steps), h);
-  if (c.defined()) stack->emplace_back(c);
+  const auto cell = [&](const at::Tensor& x, const Tensors& states) {
+    if (!l.c.defined()) return Tensors{at::gru_cell(x, states[0], l.w_ih, l.w_hh, l.b_ih, l.b_hh)};
+    const auto [h, c] = at::lstm_cell(x, states, l.w_ih, l.w_hh, l.b_ih, l.b_hh);
+    return Tensors{h, c};
+  };
+  const Tensors states = l.c.defined() ? Tensors{l.h, l.c} : Tensors{l.h};
+  std::ranges::move(
+      step_by_step(l.input.split_with_sizes(l.batch_sizes), states, l.is_reversed, cell),
+      std::back_inserter(*stack));
 }
 
 std::optional<Forward> layer_forward(Arguments arguments) {
@@ -195,6 +202,19 @@ MYDEV_ON_ACTIVATE(kKernels) {
 }
 
 }  // namespace
+
+Tensors plain_recurrent_layer(const at::Tensor& input, at::IntArrayRef batch_sizes,
+                              const at::Tensor& h, at::TensorList weights, bool is_reversed,
+                              bool is_relu) {
+  const Maybe bias = weights.size() == 4 ? Maybe(weights[2] + weights[3]) : std::nullopt;
+  const at::Tensor w_hh = weights[1].t();
+  const auto cell = [&](const at::Tensor& projected, const Tensors& states) {
+    const at::Tensor sum = at::addmm(projected, states[0], w_hh);
+    return Tensors{is_relu ? sum.relu_() : sum.tanh_()};
+  };
+  Tensors steps = at::linear(input, weights[0], bias).split_with_sizes(batch_sizes);
+  return step_by_step(std::move(steps), {h}, is_reversed, cell);
+}
 
 Tensors recurrent_layer(const at::Tensor& input, at::IntArrayRef batch_sizes, at::TensorList states,
                         at::TensorList weights, bool is_reversed) {

@@ -12,4 +12,9 @@ namespace mydev {
 Tensors recurrent_layer(const at::Tensor& input, at::IntArrayRef batch_sizes, at::TensorList states,
                         at::TensorList weights, bool is_reversed);
 
+// The same for nn.RNN, whose step is only two of torch's ops, and so needs no kernel.
+Tensors plain_recurrent_layer(const at::Tensor& input, at::IntArrayRef batch_sizes,
+                              const at::Tensor& h, at::TensorList weights, bool is_reversed,
+                              bool is_relu);
+
 }  // namespace mydev

@@ -42,3 +42,9 @@ def test_a_large_mean_costs_the_variance_nothing():
     variance = torch.ones(2).mydev()
     F.batch_norm(x.mydev(), torch.zeros(2).mydev(), variance, training=True, momentum=1)
     torch.testing.assert_close(variance.cpu(), x.double().var((0, 2)).float())
+
+
+@pytest.mark.parametrize("value", [123.4, 98765.4])
+def test_a_constant_channel_becomes_zeros(value):
+    x = torch.full((8, 1, 32, 32), value, device="mydev")
+    assert not F.batch_norm(x, None, None, training=True).any()

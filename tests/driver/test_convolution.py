@@ -53,8 +53,7 @@ def test_random_shapes_options_and_layouts(sides, dtype):
         x = integers(draw.choice([1, 3]), ins * groups, *size)
         weight = integers(*((ins * groups, outs) if transposed else (outs * groups, ins)), *taps)
         options = stride, padding, dilation, transposed, extra, groups
-        names = check(x, weight, options, dtype, draw.choices(LAYOUTS, k=3))
-        assert names == KERNELS or (dtype == torch.float32 and groups > 1)  # Some suit oneDNN.
+        assert check(x, weight, options, dtype, draw.choices(LAYOUTS, k=3)) == KERNELS
 
 
 @pytest.mark.parametrize(
@@ -71,7 +70,7 @@ def test_several_blocks(shape, weight, stride, padding, groups):
     options = [stride] * 2, [padding] * 2, [1, 1], False, [0, 0], groups
     x, weight = integers(*shape), integers(*weight)
     for layout in LAYOUTS[:2]:
-        assert check(x, weight, options, torch.bfloat16, [layout] * 3) == KERNELS
+        assert check(x, weight, options, torch.float32, [layout] * 3) == KERNELS
 
 
 @pytest.mark.parametrize("dtype", SUMMED_IN_FLOAT32)
@@ -107,6 +106,14 @@ def test_winograd_rounds_about_as_the_cpu_does_and_keeps_infinities():
         assert (found.cpu() - exact).norm() < 2 * (stock - exact).norm()
     x[1, 2, 9, 9] = torch.inf
     assert_matches(outcome(x.mydev(), weight.mydev()), outcome(x, weight), rtol=0, atol=1e-2)
+
+
+def test_nothing_leaks_through_a_masked_tap():
+    weight = torch.randn(16, 16, 3, 3) * (torch.arange(9) < 4).view(3, 3)
+    x = torch.randn(2, 16, 20, 20, device="mydev", requires_grad=True)
+    torch.conv2d(x, weight.mydev(), padding=1)[..., 8, 8].sum().backward()
+    assert x.grad.flatten(2)[..., : 8 * 20 + 8].any()
+    assert not x.grad.flatten(2)[..., 8 * 20 + 8 :].any()
 
 
 @pytest.mark.parametrize("dtype", SUMMED_IN_FLOAT32)

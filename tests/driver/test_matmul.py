@@ -77,6 +77,14 @@ def test_what_lies_beside_an_operand_does_not_show(rows):
         assert_matches(to_device(a) @ to_device(b), a @ b, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("rows", [1, 4, 8, 20])
+def test_an_infinity_at_the_end_of_the_depth_stays_one(rows):
+    a, b = torch.ones(rows, 13), torch.ones(13, 20)
+    a[:, -1] = torch.inf
+    for first, second in itertools.product(LAYOUTS.values(), repeat=2):
+        assert_matches(first(a.mydev()) @ second(b.mydev()), a @ b)
+
+
 def test_out_may_have_any_layout_or_size_or_be_the_addend():
     a, b, addend = integers(64, 300), integers(300, 600), integers(64, 600)
     moved = a.to("mydev"), b.to("mydev")
@@ -148,20 +156,23 @@ def test_the_profiler_charges_the_kernel_to_its_op():
     assert rows["aten::mm"].device_time_total == pytest.approx(launch.device_time_total)
 
 
-def test_without_the_drivers_kernels_halves_are_widened():
+@pytest.mark.parametrize("setting", ["torch", "auto"])
+def test_what_the_driver_leaves_to_torch_is_widened(setting):
     code = """
         import torch
-        from support import assert_matches
+        from support import assert_matches, launches
 
-        a, b = torch.randint(-8, 9, (2, 70, 70)).half()
+        a, b = torch.randint(-8, 9, (5, 3000)).half(), torch.randint(-8, 9, (3000, 5)).half()
         x, y, exact = a.mydev(), b.mydev(), (a.float() @ b.float()).half()
         out = x.new_empty(0)
-        assert torch.mm(x, y, out=out) is out
-        found = [out, x @ y, torch.bmm(x[None], y[None])[0], x.clone().addmm_(x, y, beta=0)]
-        found.append(torch.conv1d(y[None], x[..., None])[0])
+        with launches() as names:
+            assert torch.mm(x, y, out=out) is out
+            found = [out, x @ y, torch.bmm(x[None], y[None])[0], out.clone().addmm_(x, y, beta=0)]
+            found.append(torch.conv1d(y.T.reshape(5, 1000, 3), x.view(5, 1000, 3))[..., 0].T)
         assert_matches(found, [exact] * 5, rtol=0, atol=0)
+        assert not {"matmul", "convolution"} & set(names)
     """
-    run_python(code, cwd=ROOT / "tests", MYDEV_HOST_MATMUL="torch")
+    run_python(code, cwd=ROOT / "tests", MYDEV_HOST_MATMUL=setting)
 
 
 def test_the_setting_turns_the_kernel_off_or_is_named():

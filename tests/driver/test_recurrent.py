@@ -78,6 +78,15 @@ def counted(layer, x):
         return layer(x)
 
 
+@pytest.mark.parametrize("nonlinearity", ["tanh", "relu"])
+def test_a_plain_rnn_multiplies_its_whole_input_at_once(nonlinearity):
+    layer = nn.RNN(3, 10, 2, nonlinearity, bidirectional=True)
+    assert_near_float64(Calling(layer, run_packed), data(30, 20, 3), ulps=16)
+    with launches() as names:
+        layer.mydev()(data(30, 20, 3).mydev())
+    assert names.count("matmul") == 4 * (30 + 1)
+
+
 @kinds
 @pytest.mark.parametrize(
     "call",

@@ -19,8 +19,9 @@ def install(device_type: str) -> None:
     ):
         _predict_as_cpu(op, device_type)
     # A compiler traces torch's Python decomposition of these, which the device's kernel would hide.
-    for op in (aten.lstm.input, aten.lstm.data, aten.gru.input, aten.gru.data):
-        op.py_impl(torch._C.DispatchKey.AutogradPrivateUse1)(op.decompose)
+    for layer in (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu):
+        for op in (layer.input, layer.data):
+            op.py_impl(torch._C.DispatchKey.AutogradPrivateUse1)(op.decompose)
 
 
 def _predict_as_cpu(op: torch._ops.OpOverload, device_type: str) -> None:

@@ -124,7 +124,7 @@ PATCHES = [
     Patch(
         "Fake tensors",
         "_compat/fake_tensors.py",
-        "They predict the CPU's convolutions and embedding bags, and decompose LSTM and GRU.",
+        "They predict the CPU's convolutions and embedding bags, and decompose RNNs.",
         needs=["torch._subclasses.fake_impls.op_implementations_dict"],
         refuses="torch._subclasses.FakeTensorMode.from_tensor",
     ),

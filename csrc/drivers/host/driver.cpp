@@ -158,7 +158,7 @@ void event_elapsed(MydevEvent start, MydevEvent end, double* milliseconds) {
 
 int kernel_accepts(MydevDevice, MydevKernel kernel, const MydevOperand* operands, size_t,
                    const MydevScalar* scalars, size_t) {
-  return kernel->is_worthwhile == nullptr || kernel->is_worthwhile(operands, scalars);
+  return accepts(kernel, operands, scalars);
 }
 
 void launch_in_chain(MydevStream stream, MydevKernel kernel, Arguments& arguments) {

@@ -47,7 +47,7 @@ bool outruns_torch(MydevKernel kernel) {
     return !__builtin_cpu_is("intel");
   }
 #endif
-  return kernel->multiplies;
+  return true;
 }
 
 bool is_offered(MydevKernel kernel) {
@@ -117,6 +117,13 @@ MydevKernel find_kernel(const char* name, MydevDtype dtype) {
     }
   }
   return nullptr;
+}
+
+bool accepts(MydevKernel kernel, const MydevOperand* operands, const MydevScalar* scalars) {
+  const bool is_asked_for = kernel->multiplies && products == Products::kDriver;
+  return (kernel->can_take == nullptr || kernel->can_take(operands, scalars)) &&
+         (is_asked_for || kernel->is_worthwhile == nullptr ||
+          kernel->is_worthwhile(operands, scalars));
 }
 
 }  // namespace host

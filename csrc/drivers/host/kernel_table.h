@@ -35,9 +35,11 @@ struct MydevKernelImpl {
   host::InstructionSet instruction_set;
   const char* name;
   MydevDtype dtype;
-  void (*run)(const host::Arguments&);
+  void (*run)(const host::Arguments&) = nullptr;
   // Whether it beats torch's CPU kernel on these operands. If null, it always does.
   bool (*is_worthwhile)(const MydevOperand*, const MydevScalar*) = nullptr;
+  // Whether it is able to take them. If null, it takes all that its entry in the ABI allows.
+  bool (*can_take)(const MydevOperand*, const MydevScalar*) = nullptr;
   bool multiplies = false;  // Then MYDEV_HOST_MATMUL and the processor decide if it is offered.
   // A foreach kernel has this in place of `run`. See drivers/host/chain.h.
   void (*run_part)(const host::Arguments&, size_t tensor, int64_t first, int64_t count) = nullptr;
@@ -55,5 +57,6 @@ void choose_kernels();
 const char* instruction_set_name();
 
 MydevKernel find_kernel(const char* name, MydevDtype dtype);
+bool accepts(MydevKernel kernel, const MydevOperand* operands, const MydevScalar* scalars);
 
 }  // namespace host

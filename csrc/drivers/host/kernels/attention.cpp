@@ -314,8 +314,17 @@ bool has_short_features(const MydevOperand* operands, const MydevScalar*) {
   return operands[0].sizes[3] <= kBlockDepth;
 }
 
-HOST_PRODUCT_KERNEL(MYDEV_ATTENTION_FORWARD, attention, has_short_features);
-HOST_PRODUCT_KERNEL(MYDEV_ATTENTION_BACKWARD, attention_backward, has_short_features);
+// One or two queries don't pay for copying many keys, unless torch would have to widen them anyway.
+bool has_queries_enough(const MydevOperand* operands, const MydevScalar*) {
+  const int64_t *query = operands[0].sizes, *key = operands[1].sizes;
+  return query[1] / key[1] * query[2] > 2 || key[2] <= kKeys || operands[0].dtype != MYDEV_FLOAT32;
+}
+
+HOST_SINGLE_OR_HALF_KERNEL(MYDEV_ATTENTION_FORWARD, .run = attention,
+                           .is_worthwhile = has_queries_enough, .can_take = has_short_features,
+                           .multiplies = true);
+HOST_SINGLE_OR_HALF_KERNEL(MYDEV_ATTENTION_BACKWARD, .run = attention_backward,
+                           .can_take = has_short_features, .multiplies = true);
 
 }  // namespace
 }  // namespace host::MYDEV_ISA

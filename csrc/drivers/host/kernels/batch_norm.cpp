@@ -69,7 +69,10 @@ void normalize_channel(const Arguments& arguments, int64_t c) {
   const Channel<T> x{reinterpret_cast<const T*>(operands[0].data) + c * sizes[2], sizes[0],
                      sizes[1] * sizes[2], sizes[2]};
   const double count = sizes[0] * sizes[2];
-  const float mean = *own(6) = x.sum([](Floats v) { return v; }) / count;
+  // The rough mean's error shows in the differences from it, which sum far more exactly.
+  const float rough = x.sum([](Floats v) { return v; }) / count;
+  const float error = std::isfinite(rough) ? x.sum([=](Floats v) { return v - rough; }) / count : 0;
+  const float mean = *own(6) = rough + error;
   const double squares = x.sum([=](Floats v) { return (v - mean) * (v - mean); });
   const double momentum = arguments.scalars[0].real, eps = arguments.scalars[1].real;
   const float invstd = *own(7) =
@@ -95,7 +98,8 @@ bool has_planes_of_a_vector(const MydevOperand* operands, const MydevScalar*) {
   return operands[0].sizes[2] >= kWidth;
 }
 
-HOST_SINGLE_OR_HALF_KERNEL(MYDEV_BATCH_NORM_FORWARD, batch_norm, has_planes_of_a_vector);
+HOST_SINGLE_OR_HALF_KERNEL(MYDEV_BATCH_NORM_FORWARD, .run = batch_norm,
+                           .can_take = has_planes_of_a_vector);
 
 }  // namespace
 }  // namespace host::MYDEV_ISA

@@ -228,41 +228,50 @@ void weight_gradient(const Arguments& arguments) {
   });
 }
 
-// Whether there are flags enough for the taps that may meet padding. Going backward, any may.
-bool has_flags_enough(const MydevOperand& weight, const MydevScalar* scalars, bool is_backward) {
+enum class Pass { kForward, kInputGradient, kWeightGradient };
+
+const MydevOperand& weight_of(const MydevOperand* operands, Pass pass) {
+  return operands[pass == Pass::kWeightGradient ? 2 : 1];
+}
+
+// For the taps that may meet padding. For the input's gradient, any may.
+template <Pass kPass>
+bool has_flags_enough(const MydevOperand* operands, const MydevScalar* scalars) {
+  const MydevOperand& weight = weight_of(operands, kPass);
   int64_t needed = 0;
   for (int dim = 2; dim < weight.ndim; ++dim) {
     const MydevScalar* own = scalars + 1 + 3 * (dim - 2);
     const int64_t tap_step = own[0].integer / std::gcd(own[0].integer, own[2].integer);
-    needed += is_backward ? ceil_div(weight.sizes[dim], tap_step)
-                          : (own[1].integer != 0) * weight.sizes[dim];
+    needed += kPass == Pass::kInputGradient ? ceil_div(weight.sizes[dim], tap_step)
+                                            : (own[1].integer != 0) * weight.sizes[dim];
   }
   return needed <= kFlagBits || is_depthwise(weight.sizes, scalars[0].integer);
 }
 
-enum class Pass { kForward, kInputGradient, kWeightGradient };
-
+// oneDNN is faster where a window would be copied for only a few channels of the result, and for
+// narrow groups that are few or have their channels last.
 template <Pass kPass>
-bool is_worthwhile_convolution(const MydevOperand* operands, const MydevScalar* scalars) {
-  const MydevOperand &image = operands[0],
-                     &weight = operands[kPass == Pass::kWeightGradient ? 2 : 1];
-  // oneDNN is faster in float32 for narrow groups whose channels are last, and where each window is
-  // copied for only a few channels of the result.
-  const bool are_last = image.strides[1] == 1 && image.strides[image.ndim - 1] != 1;
-  const bool suits_onednn = scalars[0].integer > 1
-                                ? are_last && weight.sizes[1] < 16
-                                : kPass != Pass::kWeightGradient &&
-                                      weight.sizes[kPass == Pass::kInputGradient] <= 4 &&
-                                      image.sizes[1] >= 32;
-  return !(suits_onednn && image.dtype == MYDEV_FLOAT32) &&
-         has_flags_enough(weight, scalars, kPass == Pass::kInputGradient);
+bool has_channels_enough(const MydevOperand* operands, const MydevScalar* scalars) {
+  const MydevOperand &image = operands[0], &weight = weight_of(operands, kPass);
+  if (const int64_t groups = scalars[0].integer; groups > 1) {
+    const bool are_last = image.strides[1] == 1 && image.strides[image.ndim - 1] != 1;
+    return weight.sizes[1] >= 16 || (groups >= 8 && !are_last);
+  }
+  const bool has_windows = std::any_of(weight.sizes + 2, weight.sizes + weight.ndim,
+                                       [](int64_t taps) { return taps > 1; });
+  return kPass == Pass::kWeightGradient || !has_windows ||
+         weight.sizes[kPass == Pass::kInputGradient] >= 16;
 }
 
-HOST_PRODUCT_KERNEL(MYDEV_CONVOLUTION, convolution, is_worthwhile_convolution<Pass::kForward>);
-HOST_PRODUCT_KERNEL(MYDEV_CONVOLUTION_INPUT_GRADIENT, input_gradient,
-                    is_worthwhile_convolution<Pass::kInputGradient>);
-HOST_PRODUCT_KERNEL(MYDEV_CONVOLUTION_WEIGHT_GRADIENT, weight_gradient,
-                    is_worthwhile_convolution<Pass::kWeightGradient>);
+HOST_SINGLE_OR_HALF_KERNEL(MYDEV_CONVOLUTION, .run = convolution,
+                           .is_worthwhile = has_channels_enough<Pass::kForward>,
+                           .can_take = has_flags_enough<Pass::kForward>, .multiplies = true);
+HOST_SINGLE_OR_HALF_KERNEL(MYDEV_CONVOLUTION_INPUT_GRADIENT, .run = input_gradient,
+                           .is_worthwhile = has_channels_enough<Pass::kInputGradient>,
+                           .can_take = has_flags_enough<Pass::kInputGradient>, .multiplies = true);
+HOST_SINGLE_OR_HALF_KERNEL(MYDEV_CONVOLUTION_WEIGHT_GRADIENT, .run = weight_gradient,
+                           .is_worthwhile = has_channels_enough<Pass::kWeightGradient>,
+                           .can_take = has_flags_enough<Pass::kWeightGradient>, .multiplies = true);
 
 }  // namespace
 }  // namespace host::MYDEV_ISA

@@ -40,7 +40,7 @@ void depthwise_input_gradient(const Convolution& c, const Operand& bias);
 void depthwise_weight_gradient(const Convolution& c);
 
 // For a 3 x 3 filter with a stride of 1. Each returns false if the direct product is still to be
-// done: where that is faster, or where a result is not finite.
+// done: where that is faster, a tap is masked, or a result is not finite.
 bool winograd_forward(const Convolution& c, const Operand& bias);
 bool winograd_input_gradient(const Convolution& c, const Operand& bias);
 bool winograd_weight_gradient(const Convolution& c);

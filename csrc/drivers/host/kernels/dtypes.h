@@ -176,13 +176,18 @@ template <class T, class A = Accumulator<T>>
       {InstructionSet::MYDEV_ISA, name, MYDEV_BFLOAT16, function<BFloat16>, __VA_ARGS__}}; \
   [[maybe_unused]] const bool function##_added = add_kernels(function##_kernels, 4)
 
-// Adds a function that takes each dtype that is summed in float32.
-#define HOST_SINGLE_OR_HALF_KERNEL(name, function, ...)                          \
-  constexpr MydevKernelImpl function##_kernels[] = {                             \
-      {InstructionSet::MYDEV_ISA, name, MYDEV_FLOAT32, function, __VA_ARGS__},   \
-      {InstructionSet::MYDEV_ISA, name, MYDEV_FLOAT16, function, __VA_ARGS__},   \
-      {InstructionSet::MYDEV_ISA, name, MYDEV_BFLOAT16, function, __VA_ARGS__}}; \
-  [[maybe_unused]] const bool function##_added = add_kernels(function##_kernels, 3)
-
-#define HOST_PRODUCT_KERNEL(name, function, is_worthwhile) \
-  HOST_SINGLE_OR_HALF_KERNEL(name, function, is_worthwhile, /*multiplies=*/true)
+// Adds a kernel for each dtype that is summed in float32. The rest name its members.
+#define HOST_SINGLE_OR_HALF_KERNEL(id, ...)                                                  \
+  constexpr MydevKernelImpl id##_kernels[] = {{.instruction_set = InstructionSet::MYDEV_ISA, \
+                                               .name = id,                                   \
+                                               .dtype = MYDEV_FLOAT32,                       \
+                                               __VA_ARGS__},                                 \
+                                              {.instruction_set = InstructionSet::MYDEV_ISA, \
+                                               .name = id,                                   \
+                                               .dtype = MYDEV_FLOAT16,                       \
+                                               __VA_ARGS__},                                 \
+                                              {.instruction_set = InstructionSet::MYDEV_ISA, \
+                                               .name = id,                                   \
+                                               .dtype = MYDEV_BFLOAT16,                      \
+                                               __VA_ARGS__}};                                \
+  [[maybe_unused]] const bool id##_added = add_kernels(id##_kernels, 3)

@@ -33,26 +33,40 @@ void apply_formula(const Arguments& arguments, size_t tensor, int64_t first, int
 }
 
 // It is exact at both ends, as torch's is.
-Floats interpolate(float s, Floats x, Floats y) {
+Floats interpolate(float s, Floats x, Floats y, Floats) {
   return __builtin_fabsf(s) < 0.5f ? x + s * (y - x) : y + (s - 1) * (y - x);
 }
 
-#define HOST_FOREACH(name, id, inputs, formula)                                      \
-  Floats id##_formula([[maybe_unused]] float s, Floats x, [[maybe_unused]] Floats y, \
-                      [[maybe_unused]] Floats z) {                                   \
-    return formula;                                                                  \
-  }                                                                                  \
-  constexpr std::nullptr_t id = nullptr;                                             \
-  HOST_SINGLE_OR_HALF_KERNEL(name, id, nullptr, false, apply_formula<inputs, id##_formula>)
+Floats plus(float s, Floats x, Floats, Floats) {
+  return x + s;
+}
+Floats times(float s, Floats x, Floats, Floats) {
+  return x * s;
+}
+Floats over(float s, Floats x, Floats, Floats) {
+  return x / s;
+}
+Floats root(float, Floats x, Floats, Floats) {
+  return square_root(x);
+}
+Floats plus_scaled(float s, Floats x, Floats y, Floats) {
+  return x + s * y;
+}
+Floats plus_product(float s, Floats x, Floats y, Floats z) {
+  return x + s * y * z;
+}
+Floats plus_quotient(float s, Floats x, Floats y, Floats z) {
+  return x + s * y / z;
+}
 
-HOST_FOREACH(MYDEV_FOREACH_ADD, each_add, 1, x + s);
-HOST_FOREACH(MYDEV_FOREACH_MUL, each_mul, 1, (x * s));
-HOST_FOREACH(MYDEV_FOREACH_DIV, each_div, 1, x / s);
-HOST_FOREACH(MYDEV_FOREACH_SQRT, each_sqrt, 1, square_root(x));
-HOST_FOREACH(MYDEV_FOREACH_ADD_SCALED, each_add_scaled, 2, x + s * y);
-HOST_FOREACH(MYDEV_FOREACH_LERP, each_lerp, 2, interpolate(s, x, y));
-HOST_FOREACH(MYDEV_FOREACH_ADDCMUL, each_addcmul, 3, x + s * y * z);
-HOST_FOREACH(MYDEV_FOREACH_ADDCDIV, each_addcdiv, 3, x + s * y / z);
+HOST_SINGLE_OR_HALF_KERNEL(MYDEV_FOREACH_ADD, .run_part = apply_formula<1, plus>);
+HOST_SINGLE_OR_HALF_KERNEL(MYDEV_FOREACH_MUL, .run_part = apply_formula<1, times>);
+HOST_SINGLE_OR_HALF_KERNEL(MYDEV_FOREACH_DIV, .run_part = apply_formula<1, over>);
+HOST_SINGLE_OR_HALF_KERNEL(MYDEV_FOREACH_SQRT, .run_part = apply_formula<1, root>);
+HOST_SINGLE_OR_HALF_KERNEL(MYDEV_FOREACH_ADD_SCALED, .run_part = apply_formula<2, plus_scaled>);
+HOST_SINGLE_OR_HALF_KERNEL(MYDEV_FOREACH_LERP, .run_part = apply_formula<2, interpolate>);
+HOST_SINGLE_OR_HALF_KERNEL(MYDEV_FOREACH_ADDCMUL, .run_part = apply_formula<3, plus_product>);
+HOST_SINGLE_OR_HALF_KERNEL(MYDEV_FOREACH_ADDCDIV, .run_part = apply_formula<3, plus_quotient>);
 
 }  // namespace
 }  // namespace host::MYDEV_ISA

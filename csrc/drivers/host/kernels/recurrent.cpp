@@ -310,8 +310,8 @@ void recurrent_backward(const Arguments& arguments) {
   });
 }
 
-HOST_SINGLE_OR_HALF_KERNEL(MYDEV_RECURRENT_FORWARD, recurrent);
-HOST_SINGLE_OR_HALF_KERNEL(MYDEV_RECURRENT_BACKWARD, recurrent_backward);
+HOST_SINGLE_OR_HALF_KERNEL(MYDEV_RECURRENT_FORWARD, .run = recurrent);
+HOST_SINGLE_OR_HALF_KERNEL(MYDEV_RECURRENT_BACKWARD, .run = recurrent_backward);
 
 }  // namespace
 }  // namespace host::MYDEV_ISA

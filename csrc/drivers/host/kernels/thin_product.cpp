@@ -84,6 +84,8 @@ void add_thin_block(const Product& p, ThinWorkspace& w, Span depth, Span columns
     w.across.list(p.a.columns, depth.from(k, Lines::kMost));
     read_block(p.a, w.rows, w.across, {w.left[0] + k - depth.first, std::ssize(w.left[0])});
   }
+  // The lanes past the depth meet zeros, and an infinity there would give a NaN.
+  for (int i = 0; i < w.rows.count; ++i) store_vector<float>(w.left[i] + depth.count, Floats{});
   const int64_t down = p.b.rows.dims[0].stride, across = p.b.columns.dims[0].stride;
   const bool by_columns = p.b.rows.run() > p.b.columns.run();
   with_single_or_half(p.b.dtype, [&]<class T>(T) {

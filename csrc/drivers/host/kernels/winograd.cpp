@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <numeric>
+#include <ranges>
 
 #include "drivers/host/kernels/winograd_tiles.h"
 #include "drivers/host/parallel.h"
@@ -20,6 +21,25 @@ bool is_faster(const Convolution& c) {
   const int64_t height = c.sides[0].output, width = c.sides[1].output;
   const int64_t saved = 10 * height * width - 20 * ceil_div(height, 2) * ceil_div(width, 2);
   return std::min(c.weight.sizes[0], c.weight.sizes[1]) >= 16 && c.input.sizes[0] * saved > 600;
+}
+
+// Whether some tap is 0 in every filter, as in a causal mask or an identity. What such a tap meets
+// must leave no trace, and the transforms would leave its rounding error.
+bool has_masked_tap(const Operand& weight) {
+  return with_single_or_half(weight.dtype, [&]<class T>(T) {
+    const Dims& strides = weight.strides;
+    const auto is_masked = [&](int tap) {
+      const T* const first =
+          reinterpret_cast<const T*>(weight.data) + tap / 3 * strides[2] + tap % 3 * strides[3];
+      for (int64_t k = 0; k < weight.sizes[0]; ++k) {
+        for (int64_t c = 0; c < weight.sizes[1]; ++c) {
+          if (load_scalar<float>(first + k * strides[0] + c * strides[1]) != 0) return false;
+        }
+      }
+      return true;
+    };
+    return std::ranges::any_of(std::views::iota(0, 9), is_masked);
+  });
 }
 
 // The transforms subtract, and would turn an infinity into a NaN.
@@ -154,7 +174,7 @@ struct Convolver {
 };
 
 bool convolve(const Convolution& c, const Operand& bias, bool is_backward) {
-  if (!is_faster(c)) return false;
+  if (!is_faster(c) || has_masked_tap(c.weight)) return false;
   const Operand &source = is_backward ? c.output : c.input,
                 &target = is_backward ? c.input : c.output;
   const auto padding = [&](int side) {
