@@ -96,21 +96,30 @@ std::optional<at::ScalarType> dtype_to_widen(const c10::FunctionSchema& schema,
 
   std::set<at::ScalarType> dtypes;
   bool has_sparse = false;
+  int64_t largest = 0;
   for (size_t i = 0; i < values.size(); ++i) {
     const std::string& name = schema.arguments()[i].name();
     if (kOfAnotherDtype.contains(name)) continue;
     for_each_tensor(values[i], [&](const at::Tensor& tensor) {
       if (tensor.is_floating_point() || tensor.is_complex()) dtypes.insert(tensor.scalar_type());
       has_sparse |= tensor.layout() != at::kStrided;
+      largest = std::max(largest, tensor.numel());
     });
   }
   if (dtypes.size() != 1) return std::nullopt;
   const at::ScalarType dtype = *dtypes.begin();
   if (dtype != at::kHalf && dtype != at::kBFloat16) return std::nullopt;
   if (kMultipliers.contains(schema.name())) {
-    const bool sums_slowly =
+    // On a few values the copies take longer than the slow product. Convolutions still need them
+    // for their sums, which stall unless they are oneDNN's, and in a transposed forward even then.
+    constexpr int64_t kFewValues = 256;
+    const bool convolves = schema.name().find("convolution") != std::string::npos;
+    const bool is_transposed_forward =
         schema.name().ends_with("convolution") && argument("transposed").is(true);
-    if (multiplies_fast(dtype) && !sums_slowly && !has_sparse) return std::nullopt;
+    if (has_sparse || (multiplies_fast(dtype) && !is_transposed_forward) ||
+        (largest <= kFewValues && !convolves)) {
+      return std::nullopt;
+    }
   }
   if (kSparseSummers.contains(schema.name())) {
     // A step of a dense table by a few rows must not copy the table.

@@ -4,7 +4,6 @@
 #include "ops/recurrent_layer.h"
 
 #include <ATen/OpMathType.h>
-#include <ATen/TensorOperators.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
@@ -206,13 +205,12 @@ MYDEV_ON_ACTIVATE(kKernels) {
 Tensors plain_recurrent_layer(const at::Tensor& input, at::IntArrayRef batch_sizes,
                               const at::Tensor& h, at::TensorList weights, bool is_reversed,
                               bool is_relu) {
-  const Maybe bias = weights.size() == 4 ? Maybe(weights[2] + weights[3]) : std::nullopt;
-  const at::Tensor w_hh = weights[1].t();
+  const auto bias = [&](size_t i) { return i < weights.size() ? Maybe(weights[i]) : std::nullopt; };
   const auto cell = [&](const at::Tensor& projected, const Tensors& states) {
-    const at::Tensor sum = at::addmm(projected, states[0], w_hh);
+    const at::Tensor sum = at::linear(states[0], weights[1], bias(3)).add_(projected);
     return Tensors{is_relu ? sum.relu_() : sum.tanh_()};
   };
-  Tensors steps = at::linear(input, weights[0], bias).split_with_sizes(batch_sizes);
+  Tensors steps = at::linear(input, weights[0], bias(2)).split_with_sizes(batch_sizes);
   return step_by_step(std::move(steps), {h}, is_reversed, cell);
 }
 

@@ -314,8 +314,15 @@ bool has_short_features(const MydevOperand* operands, const MydevScalar*) {
   return operands[0].sizes[3] <= kBlockDepth;
 }
 
+// A head costs a little to set up.
+bool has_work_per_head(const MydevOperand* operands, const MydevScalar*) {
+  const int64_t *query = operands[0].sizes, *key = operands[1].sizes;
+  return 1. * query[1] / key[1] * query[2] * key[2] * key[3] > 1024;
+}
+
 // One or two queries don't pay for copying many keys, unless torch would have to widen them anyway.
-bool has_queries_enough(const MydevOperand* operands, const MydevScalar*) {
+bool has_queries_enough(const MydevOperand* operands, const MydevScalar* scalars) {
+  if (!has_work_per_head(operands, scalars)) return false;
   const int64_t *query = operands[0].sizes, *key = operands[1].sizes;
   return query[1] / key[1] * query[2] > 2 || key[2] <= kKeys || operands[0].dtype != MYDEV_FLOAT32;
 }
@@ -324,7 +331,8 @@ HOST_SINGLE_OR_HALF_KERNEL(MYDEV_ATTENTION_FORWARD, .run = attention,
                            .is_worthwhile = has_queries_enough, .can_take = has_short_features,
                            .multiplies = true);
 HOST_SINGLE_OR_HALF_KERNEL(MYDEV_ATTENTION_BACKWARD, .run = attention_backward,
-                           .can_take = has_short_features, .multiplies = true);
+                           .is_worthwhile = has_work_per_head, .can_take = has_short_features,
+                           .multiplies = true);
 
 }  // namespace
 }  // namespace host::MYDEV_ISA

@@ -19,14 +19,14 @@ void matmul(const Arguments& arguments) {
   });
 }
 
-// Each matrix and each line of one costs a little to set up. torch is faster where there are many
-// tiny matrices, or many lines because only one side is long.
+// A call, each matrix and each line of one cost a little to set up. torch is faster on a tiny
+// product, on many small ones, and where there are many lines because only one side is long.
 bool has_work_per_line(const MydevOperand* operands, const MydevScalar*) {
   const int64_t batch = operands[0].sizes[0];
   int64_t sides[] = {operands[0].sizes[1], operands[0].sizes[2], operands[1].sizes[2]};
   std::ranges::sort(sides);
-  const bool are_tiny = sides[2] <= 8192 && sides[0] * sides[1] * sides[2] <= 8192;
-  return !(batch >= 16 && are_tiny) && (sides[1] > 16 || batch * sides[2] <= 1024);
+  const double each = 1. * sides[0] * sides[1] * sides[2];
+  return each > (batch >= 16 ? 8192 : 4096) && (sides[1] > 16 || batch * sides[2] <= 1024);
 }
 
 HOST_SINGLE_OR_HALF_KERNEL(MYDEV_MATMUL, .run = matmul, .is_worthwhile = has_work_per_line,
