@@ -95,12 +95,6 @@ Kernel::Kernel(const char* name, const at::Tensor& first_operand)
   }
 }
 
-bool Kernel::accepts(c10::ArrayRef<Region> operands, Scalars scalars) const {
-  if (handle_ == nullptr || driver().kernel_accepts == nullptr) return handle_ != nullptr;
-  return driver().kernel_accepts(device_, handle_, without_data(operands).data(), operands.size(),
-                                 scalars.data(), scalars.size());
-}
-
 bool Kernel::launch(at::TensorList inputs, at::TensorList outputs, Scalars scalars) const {
   using enum Region::Needs;
   c10::SmallVector<Region, 8> regions;
@@ -114,7 +108,12 @@ bool Kernel::launch(at::TensorList inputs, at::TensorList outputs, Scalars scala
 }
 
 bool Kernel::launch(c10::ArrayRef<Region> operands, size_t input_count, Scalars scalars) const {
-  if (!accepts(operands, scalars)) return false;
+  if (handle_ == nullptr) return false;
+  if (driver().kernel_accepts != nullptr &&
+      !driver().kernel_accepts(device_, handle_, without_data(operands).data(), operands.size(),
+                               scalars.data(), scalars.size())) {
+    return false;
+  }
   launch_kernel(name_, handle_, current_stream(device_), operands, input_count, scalars);
   return true;
 }

@@ -33,9 +33,6 @@ class Kernel {
   [[nodiscard]] bool launch(c10::ArrayRef<Region> operands, size_t input_count,
                             Scalars scalars) const;
 
-  // Asks the driver ahead of launch(), before the outputs have memory.
-  bool accepts(c10::ArrayRef<Region> operands, Scalars scalars) const;
-
  private:
   const char* name_;
   c10::DeviceIndex device_;

@@ -36,8 +36,7 @@ std::optional<Saving<at::Tensor>> rms_norm(const at::Tensor& input, const Shape&
                           // torch keeps a channels-last layout, and the kernel writes rows.
                           input.suggest_memory_format() == at::MemoryFormat::Contiguous;
   const bool weight_fits =
-      !weight.defined() || (is_plain_operand(weight, input) && weight.dtype() == input.dtype() &&
-                            weight.sizes() == shape);
+      !weight.defined() || (are_plain_like(input, {weight}) && weight.sizes() == shape);
   if (!kernel || !input_fits || !weight_fits) return std::nullopt;
 
   const at::Tensor rows = as_rows(input, shape), output = contiguous_like(input);

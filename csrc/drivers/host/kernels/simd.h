@@ -97,7 +97,7 @@ auto total(V v) {
 
 template <int kCount, class Body>
 [[gnu::always_inline]] inline void unrolled(const Body& body) {
-#pragma GCC unroll 24
+#pragma GCC unroll 16
   for (int i = 0; i < kCount; ++i) body(i);
 }
 
