@@ -82,16 +82,18 @@ def autoload() -> None:
     """Called at the end of `import torch`."""
     follow_pytests_options()
     stands_in = bool(read_setting("MYDEV_GPU")) or read_flag("MYDEV_AS_CUDA", default=False)
-    if read_flag("MYDEV_AUTOLOAD", default=stands_in):
+    # If one of the two is importing torch, it activates the device once it is whole.
+    packages = {"torch_mydev", read_setting("MYDEV_PACKAGE")}
+    if read_flag("MYDEV_AUTOLOAD", default=stands_in) and packages.isdisjoint(sys.modules):
         import torch_mydev  # noqa: F401
 
 
-def is_command() -> bool:
-    """Whether the package is being imported for `mydev` or `python -m torch_mydev`."""
+def is_command(package: str = "torch_mydev") -> bool:
+    """Whether the package is being imported for `mydev` or for `python -m` with its name."""
     # While Python looks for the module of -m, sys.argv[0] is "-m".
     is_dash_m = sys.argv[:1] == ["-m"] and len(sys.orig_argv) >= len(sys.argv)
     module = sys.orig_argv[-len(sys.argv)] if is_dash_m else None
-    return _in_main or module in ("torch_mydev", "-mtorch_mydev")
+    return _in_main or module in (package, f"-m{package}")
 
 
 def main() -> int:

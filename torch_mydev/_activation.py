@@ -1,19 +1,22 @@
 """The one place that wires the device into torch."""
 
 import contextlib
+import importlib.util
 import os
 import threading
 import warnings
+from pathlib import Path
 
 import torch
 
 import _torch_mydev_entry as entry
 from torch_mydev import _backend, _compat, _compile, _distributed
-from torch_mydev._backend import build, importer, names, recipe
+from torch_mydev._backend import build, importer, names
 from torch_mydev._backend.settings import Settings
 from torch_mydev._backend.settings import read as read_settings
 from torch_mydev._compat import patches, threads
 from torch_mydev._distributed import data_parallel
+from torch_mydev._kernels import registration
 from torch_mydev._tools.checking import figures, sanitizer
 from torch_mydev._tools.porting import census as counting
 
@@ -28,14 +31,27 @@ def activate(name: str | None = None) -> None:
     Raises RuntimeError if another backend holds torch's one slot for out-of-tree devices, or if a
     backward pass has already run; ValueError for a bad name or setting. torch is then unchanged.
     """
+    import_package()
     with _lock:
         if not _backend.is_active:
-            _register(_backend.DEFAULT_NAME if name is None else name)
+            _register(_backend.package.name if name is None else name)
         elif name not in (None, _backend.name):
             raise RuntimeError(
                 f'mydev: the device is already active as "{_backend.name}". To call it "{name}", '
                 "make `from torch_mydev import activate` the first import of the package."
             )
+
+
+def import_package() -> None:
+    """The vendor's package that MYDEV_PACKAGE names, if there is none yet."""
+    if (
+        (module := entry.read_setting("MYDEV_PACKAGE"))
+        and _backend.package.driver is None
+        and not _backend.is_active
+    ):
+        if importlib.util.find_spec(module.partition(".")[0]) is None:
+            raise ValueError(f'mydev: MYDEV_PACKAGE="{module}" is not a package that is installed')
+        importlib.import_module(module)
 
 
 def activate_if_asked() -> None:
@@ -44,7 +60,7 @@ def activate_if_asked() -> None:
     if entry.is_command() or not entry.read_flag("MYDEV_ACTIVATE", default=True):
         return
     requested = importer.requested_names()
-    if "activate" in requested:
+    if requested & {"activate", "vendor"}:
         return
     if not requested or requested - _NEED_NO_DEVICE or entry.read_flag("MYDEV_AUTOLOAD", False):
         activate()
@@ -80,10 +96,13 @@ def _real_accelerator() -> torch.device | None:
 
 def _register(name: str) -> None:
     settings = read_settings()
-    _check_that_torch_is_free()
+    if (holder := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+        raise _slot_taken(f"the backend '{holder}'")
     names.check(name)
+    library = build.library_of(_backend.package.driver or settings.driver)
+    _check_that_torch_is_free()
     displaced = _real_accelerator()
-    _open_driver(name, settings)
+    _open_driver(name, library, settings)
 
     # The official calls.
     torch.utils.rename_privateuse1_backend(name)
@@ -110,9 +129,6 @@ def _register(name: str) -> None:
 
 
 def _check_that_torch_is_free() -> None:
-    holder = torch._C._get_privateuse1_backend_name()
-    if holder != "privateuseone":
-        raise _slot_taken(f"the backend '{holder}'")
     from torch_mydev import _C
 
     if _C.slot_is_taken():
@@ -125,12 +141,10 @@ def _check_that_torch_is_free() -> None:
         )
 
 
-def _open_driver(name: str, settings: Settings) -> None:
+def _open_driver(name: str, library: Path, settings: Settings) -> None:
     from torch_mydev import _C
 
-    driver = settings.driver
-    library = build.folder() / recipe.driver_file(driver) if isinstance(driver, str) else driver
-    _C.activate(
+    _C.open_driver(
         name,
         str(library),
         settings.device_count,
@@ -139,6 +153,8 @@ def _open_driver(name: str, settings: Settings) -> None:
         settings.fallback,
         settings.forced_fallbacks,
     )
+    registration.install()
+    _C.activate()
     _backend.name = name
 
 

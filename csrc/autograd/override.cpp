@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/autograd.h>
 
 #include "autograd/node.h"
+#include "bridge/values.h"
 
 namespace mydev {
 namespace {
@@ -105,11 +106,19 @@ void Override::run_with_autograd(torch::jit::Stack& stack) const {
     inputs.push_back(arguments[i].isTensor() ? arguments[i].toTensor() : at::Tensor());
     if (inputs.back().defined()) defined.push_back(inputs.back());
   }
-  if (!is_allowed() || must_decompose(inputs)) return fall_back(stack);
+  if (!has_backward_) {  // Such an op may have lists of tensors.
+    for (const c10::IValue& value : arguments) {
+      if (value.isList())
+        for_each_tensor(value, [&](const at::Tensor& item) { defined.push_back(item); });
+    }
+  }
+  if (!is_allowed() || must_decompose(defined)) return fall_back(stack);
 
   std::vector<c10::IValue> results;
   if (!at::GradMode::is_enabled() || std::ranges::none_of(defined, &at::Tensor::requires_grad)) {
-    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    // The ops that a kernel calls count its writes and track its views.
+    std::optional<at::AutoDispatchBelowADInplaceOrView> below_autograd;
+    if (!op.schema().hasAnyAliasInfo()) below_autograd.emplace();
     std::optional<Forward> forward = is_under_a_mode() ? std::nullopt : try_forward(arguments);
     if (forward) results = std::move(forward->results);
   } else if (has_backward_ && (!is_under_a_mode() || has_saving_hooks()) &&

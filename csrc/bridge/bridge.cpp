@@ -1,5 +1,6 @@
 #include "bridge/bridge.h"
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/InferenceMode.h>
 
 #include <span>
@@ -11,6 +12,7 @@
 #include "bridge/replay.h"
 #include "bridge/values.h"
 #include "bridge/widening.h"
+#include "core/callbacks.h"
 #include "core/host_wait.h"
 #include "core/order.h"
 #include "core/stream.h"
@@ -94,6 +96,10 @@ void run_bridged(const c10::OperatorHandle& op, const Signature& signature,
                  torch::jit::Stack& stack) {
   const c10::ArrayRef<c10::IValue> values = torch::jit::last(stack, signature.arguments.size());
   const c10::Stream stream = current_stream(signature.device_of(values));
+  if (callbacks::decompose != nullptr && !is_forced_to_fall_back(signature.name)) {
+    const c10::DeviceGuard guard(stream.device());
+    if (callbacks::decompose(op, stack)) return;
+  }
   if (settings().fallback != Fallback::kAllow) [[unlikely]]
     note_fallback(signature.name, values);
   const bool host_waits = signature.makes_host_wait(values) ||

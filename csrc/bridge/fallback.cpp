@@ -29,6 +29,10 @@ bool force_fallback_if_named(const std::string& op) {
   return forced.contains(op);
 }
 
+bool is_forced_to_fall_back(const std::string& op) {
+  return forced.contains(op);
+}
+
 static std::string describe(const std::string& op, c10::ArrayRef<c10::IValue> arguments) {
   std::string call = op + "(";
   for (const c10::IValue& value : arguments) {

@@ -5,6 +5,7 @@
 
 #include "bridge/spares.h"
 #include "bridge/sparse.h"
+#include "core/capabilities.h"
 #include "core/stand_in.h"
 #include "memory/allocator.h"
 
@@ -63,6 +64,7 @@ at::Tensor same_view_on(c10::Storage storage, const at::Tensor& like) {
 }
 
 bool relabel(const at::Tensor& result, c10::Device device) {
+  check_dtype(device.index(), result.scalar_type());
   c10::TensorImpl* impl = result.unsafeGetTensorImpl();
   const bool is_fresh = result.use_count() == 1 && result.storage().use_count() == 1 &&
                         impl->autograd_meta() == nullptr && !result.is_nested();

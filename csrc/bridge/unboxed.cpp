@@ -165,9 +165,10 @@ torch::CppFunction make(const c10::OperatorHandle& op) {
 }  // namespace
 
 std::optional<torch::CppFunction> unboxed_kernel(const c10::OperatorHandle& op) {
-  // The boxed path stages operands, and reports fallbacks.
-  if (!driver_maps_memory() || settings().fallback != Fallback::kAllow ||
-      !op.hasTag(at::Tag::pointwise) || op.schema().returns().size() != 1 ||
+  // The boxed path stages operands, tries decompositions, and reports fallbacks.
+  if (!driver_maps_memory() || callbacks::decompose != nullptr ||
+      settings().fallback != Fallback::kAllow || !op.hasTag(at::Tag::pointwise) ||
+      op.schema().returns().size() != 1 ||
       op.schema().returns()[0].type()->kind() != c10::TypeKind::TensorType) {
     return std::nullopt;
   }

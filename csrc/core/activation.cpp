@@ -30,9 +30,8 @@ bool slot_is_taken() {
   return at::isPrivateUse1HooksRegistered() || c10::impl::hasDeviceGuardImpl(kDeviceType);
 }
 
-void activate(const Settings& settings) {
+void activate() {
   TORCH_CHECK(!slot_is_taken(), "mydev: the PrivateUse1 slot is taken");
-  open_driver(settings);
   for (const auto& [phase, step] : steps()) step();
 }
 

@@ -14,9 +14,8 @@ class Library;
 
 namespace mydev {
 
-// Opens the driver and registers the backend with torch. If the driver is unfit, this throws, and
-// torch is as it was.
-void activate(const Settings& settings);
+// Registers the backend with torch, once the driver is open.
+void activate();
 
 // Whether some backend has registered itself under PrivateUse1.
 bool slot_is_taken();
@@ -27,6 +26,7 @@ enum class Phase {
   kKernels,
   // Each of these takes ops that have no kernel by then.
   kPointwise,
+  kPackage,
   kBridge
 };
 

@@ -13,7 +13,8 @@
 
 namespace c10 {
 struct IValue;
-}
+class OperatorHandle;
+}  // namespace c10
 
 namespace mydev {
 
@@ -68,6 +69,9 @@ inline void (*report)(const Finding&) = nullptr;
 // with the results. For a backward, `grad` is not None, and the results are gradients.
 inline Comparison (*start_comparison)(const std::string& op, c10::ArrayRef<c10::IValue> arguments,
                                       const c10::IValue& grad) = nullptr;
+// Runs an op as other ops, all of which the driver has kernels for. Returns false, and leaves the
+// stack alone, if it can't.
+inline bool (*decompose)(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack) = nullptr;
 
 }  // namespace callbacks
 }  // namespace mydev

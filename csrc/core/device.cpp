@@ -6,9 +6,11 @@
 #include <torch/csrc/stable/c/shim.h>
 
 #include <atomic>
+#include <bit>
 #include <cstdlib>
 #include <vector>
 
+#include "core/fault.h"
 #include "core/stand_in.h"
 #include "driver/loader.h"
 
@@ -21,6 +23,7 @@ Settings& in_force = *new Settings;  // Other threads may launch while the proce
 c10::DeviceIndex count = 0;
 MydevDeviceInfo infos[kMaxDevices];
 std::atomic<bool> used = false;
+std::string& why_no_device = *new std::string;
 bool forked = false;
 bool bad_fork = false;
 thread_local c10::DeviceIndex current = 0;
@@ -34,6 +37,7 @@ void parallel_for(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_
 
 // Every op calls driver() and resolve() several times, so their rare work is kept out of them.
 [[gnu::noinline]] void start_using() {
+  TORCH_CHECK(count != 0, why_no_device);
   TORCH_CHECK(!bad_fork, "Cannot re-initialize ", shown_name("CUDA"),
               " in forked subprocess: the parent used the device before "
               "it forked. To use ",
@@ -44,6 +48,7 @@ void parallel_for(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_
 }
 
 [[noreturn, gnu::noinline]] void throw_invalid_ordinal(int device) {
+  TORCH_CHECK(count != 0, why_no_device);
   TORCH_CHECK(false, backend_name(), ": invalid device ordinal ", device, "; the devices are 0 to ",
               count - 1, " (MYDEV_DEVICE_COUNT sets how many)");
 }
@@ -60,13 +65,26 @@ void open_driver(const Settings& settings) {
              at::get_num_threads};
   int32_t offered = 0;
   check_start(opened.init(&runtime, &offered));
-  TORCH_CHECK(offered >= 1 && offered <= kMaxDevices, settings.name, ": the driver ", opened.name,
-              " offers ", offered, " devices; it must be 1 to ", kMaxDevices);
+  TORCH_CHECK(offered >= 0 && offered <= kMaxDevices, settings.name, ": the driver ", opened.name,
+              " offers ", offered, " devices; it must be 0 to ", kMaxDevices);
+  if (offered == 0) {
+    const char* const reason = opened.last_error();
+    why_no_device =
+        c10::str("No ", settings.name, " devices are available: the driver ", opened.name,
+                 " found none", reason && *reason ? c10::str(". ", reason) : "");
+  }
   for (int device = 0; device < offered; ++device) {
     MydevDeviceInfo& info = infos[device];
     info.size = sizeof(info);
+    constexpr uint64_t kAll = ~uint64_t{0};
+    info.capabilities = {
+        .dtypes = kAll, .largest_buffer = kAll, .alignment = 512, .peers = kAll, .is_cpu = 0};
     check_start(opened.device_info(device, &info));
     info.name[sizeof(info.name) - 1] = '\0';
+    const uint64_t alignment = info.capabilities.alignment;
+    TORCH_CHECK(std::has_single_bit(alignment) && alignment <= 2 << 20, settings.name,
+                ": the driver ", opened.name, " asks for an alignment of ", alignment,
+                "; it must be a power of two, up to 2 MiB");
     if (settings.memory != 0) info.total_memory = settings.memory;
   }
 
@@ -93,6 +111,10 @@ const MydevDriver& driver() {
   return table;
 }
 
+const MydevDriver& driver_table() {
+  return table;
+}
+
 bool device_was_used() {
   return used;
 }
@@ -103,6 +125,11 @@ bool in_bad_fork() {
 
 void throw_driver_error(MydevStatus status) {
   const char* message = table.last_error();
+  if (status == MYDEV_ERROR_PERMANENT) {
+    set_fault(c10::str(backend_name(), ": the driver ", table.name, " failed: ", message,
+                       ". The device can't be used again in this process."));
+    throw_if_faulted();
+  }
   TORCH_CHECK_INDEX(status != MYDEV_ERROR_INDEX, message);
   TORCH_CHECK_WITH(OutOfMemoryError, status != MYDEV_ERROR_OUT_OF_MEMORY, backend_name(),
                    " out of memory: ", message);
@@ -112,15 +139,6 @@ void throw_driver_error(MydevStatus status) {
 const std::string& driver_name() {
   static const std::string name = table.name;
   return name;
-}
-
-bool driver_has_kernel(const char* name) {
-  for (int device = 0; table.kernel_find != nullptr && device < count; ++device) {
-    for (int dtype = MYDEV_INT64; dtype <= MYDEV_INT32; ++dtype) {
-      if (table.kernel_find(device, name, static_cast<MydevDtype>(dtype))) return true;
-    }
-  }
-  return false;
 }
 
 bool driver_maps_memory() {
@@ -144,13 +162,13 @@ void set_current_device(c10::DeviceIndex device) {
 }
 
 c10::DeviceIndex resolve(c10::DeviceIndex device) {
-  if (device == -1) return current;
+  if (device == -1) device = current;
   if (device < 0 || device >= count) throw_invalid_ordinal(device);
   return device;
 }
 
 c10::DeviceIndex resolve(std::optional<c10::Device> device) {
-  if (!device) return current;
+  if (!device) return resolve(c10::DeviceIndex{-1});
   TORCH_CHECK(device->type() == kDeviceType, "Expected a ", backend_name(),
               " device, but got: ", *device);
   return resolve(device->index());

@@ -36,6 +36,8 @@ inline const std::string& backend_name() {
 
 // Marks the device as used, and throws in a process that was forked after it was.
 const MydevDriver& driver();
+// The same, for a question that is no use of the device.
+const MydevDriver& driver_table();
 bool device_was_used();
 // Destructors ask this first: a forked child has the parent's locks, but not its threads.
 bool in_bad_fork();
@@ -50,8 +52,6 @@ inline bool check(MydevStatus status) {
 }
 
 const std::string& driver_name();
-// The first is for any device and dtype. Asking does not count as using the device.
-bool driver_has_kernel(const char* name);
 bool driver_maps_memory();
 c10::DeviceIndex device_count() noexcept;
 // total_memory is the user's setting, if there is one, even where the driver has less.

@@ -11,9 +11,11 @@ void Event::Destroy::operator()(MydevEvent event) const {
   if (!in_bad_fork()) driver().event_destroy(event);
 }
 
-Event::Event(c10::Stream stream) : stream_(stream) {
+Event::Event(c10::Stream stream, Timing timing) : stream_(stream) {
+  const bool is_untimed = timing == Timing::kOff && driver().event_create_untimed != nullptr;
+  const auto create = is_untimed ? driver().event_create_untimed : driver().event_create;
   MydevEvent handle = nullptr;
-  check(driver().event_create(resolve(stream.device()), &handle));
+  check(create(resolve(stream.device()), &handle));
   handle_.reset(handle);
   record(stream);
 }

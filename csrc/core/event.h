@@ -13,14 +13,17 @@ class HostWork;
 // A point in a stream's work.
 class Event {
  public:
+  enum class Timing { kOff, kOn };
+
   // Records the event on the stream.
-  explicit Event(c10::Stream stream);
+  explicit Event(c10::Stream stream, Timing timing = Timing::kOff);
 
   // The stream must be of the same device as before.
   void record(c10::Stream stream);
   // Makes later work on the stream wait for the event.
   void block(c10::Stream stream) const;
   c10::Stream stream() const { return stream_; }
+  // Both must have timing.
   double milliseconds_until(const Event& end) const;
 
   // These two are for the runtime's own use. They leave failures of queued work for the user's

@@ -1,4 +1,5 @@
-// A failed assert in a GPU's kernel ends all use of the GPU in that process.
+// A driver's permanent error, or a failed assert in a GPU's kernel, ends all use of the device in
+// that process.
 #pragma once
 
 #include <string>

@@ -53,7 +53,7 @@ std::string version(uint32_t major, uint32_t minor) {
 
 MydevDriver load_driver(const std::string& path) {
   const auto fault = [&](const std::string& cause) {
-    return std::runtime_error("mydev: the driver " + path + " " + cause);
+    return std::runtime_error("the driver " + path + " " + cause);
   };
 
   // The library stays open for good: its buffers and threads last as long as the process.

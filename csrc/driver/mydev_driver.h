@@ -11,8 +11,8 @@
  *            stream runs in order; only events order two streams.
  * Errors.    A slot that fails returns a status and leaves a message for last_error(). Queued work
  *            that fails does not stop its stream: stream_query() or stream_synchronize() reports
- *            the first such failure, once.
- * Ownership. Arrays and strings that are passed in are borrowed for the call only.
+ *            the first such failure, once. After MYDEV_ERROR_PERMANENT, the runtime refuses all
+ * work. Ownership. Arrays and strings that are passed in are borrowed for the call only.
  */
 #ifndef MYDEV_DRIVER_H
 #define MYDEV_DRIVER_H
@@ -32,7 +32,9 @@ typedef enum {
   MYDEV_NOT_READY = 1, /* Not a failure: the work that was asked about is still going on. */
   MYDEV_ERROR = 2,
   MYDEV_ERROR_OUT_OF_MEMORY = 3,
-  MYDEV_ERROR_INDEX = 4 /* A kernel met an index out of range. Python sees an IndexError. */
+  MYDEV_ERROR_INDEX = 4, /* A kernel met an index out of range. Python sees an IndexError. */
+  /* From version 1.1: the devices are of no more use to this process, as after a GPU's fault. */
+  MYDEV_ERROR_PERMANENT = 5
 } MydevStatus;
 
 typedef enum {
@@ -44,8 +46,25 @@ typedef enum {
   MYDEV_FLOAT64 = 5,
   MYDEV_UINT8 = 6,
   MYDEV_INT16 = 7,
-  MYDEV_INT32 = 8
+  MYDEV_INT32 = 8,
+  /* From version 1.1. A driver of version 1.0 never sees these. */
+  MYDEV_BOOL = 9, /* One byte, 0 or 1. */
+  MYDEV_INT8 = 10,
+  MYDEV_UINT16 = 11,
+  MYDEV_UINT32 = 12,
+  MYDEV_UINT64 = 13,
+  MYDEV_COMPLEX32 = 14,
+  MYDEV_COMPLEX64 = 15,
+  MYDEV_COMPLEX128 = 16,
+  MYDEV_FLOAT8_E4M3FN = 17,
+  MYDEV_FLOAT8_E4M3FNUZ = 18,
+  MYDEV_FLOAT8_E5M2 = 19,
+  MYDEV_FLOAT8_E5M2FNUZ = 20,
+  MYDEV_FLOAT8_E8M0FNU = 21
 } MydevDtype;
+
+/* A set of dtypes is an OR of these. */
+#define MYDEV_DTYPE_BIT(dtype) ((uint64_t)1 << (dtype))
 
 /* Handles mean something to the driver alone. */
 typedef int32_t MydevDevice;
@@ -75,12 +94,30 @@ typedef struct {
 typedef union {
   int64_t integer;
   double real;
+  const char* text; /* From version 1.1. It lasts as long as the process. */
 } MydevScalar;
+
+/* What a device can do. The runtime fills in the defaults, and device_info() changes those that do
+ * not hold. */
+typedef struct {
+  uint64_t dtypes;         /* Those that a tensor on it may have. Default: all. */
+  uint64_t largest_buffer; /* In bytes. Default: no limit. */
+  /* An allocation starts at a multiple of this many bytes into its buffer, though a view of it may
+   * start at any element. A power of two, up to 2 MiB. Default: 512. */
+  uint64_t alignment;
+  /* Bit i says that copy_on_device() reaches device i from this one. Other copies go through the
+   * host. Default: all. */
+  uint64_t peers;
+  /* 1 if the device is the host's processor, so that torch's CPU kernel for an op is better than
+   * several kernels of the driver. Default: 0. */
+  uint64_t is_cpu;
+} MydevCapabilities;
 
 typedef struct {
   size_t size; /* Set by the runtime. */
   char name[128];
-  uint64_t total_memory; /* In bytes. */
+  uint64_t total_memory;          /* In bytes. */
+  MydevCapabilities capabilities; /* From version 1.1; a runtime of 1.0 gives a smaller `size`. */
 } MydevDeviceInfo;
 
 /* What the runtime gives to the driver. It stays valid for the life of the process. */
@@ -107,7 +144,8 @@ typedef struct {
   /* ---- Required: devices ---- */
 
   /* Called once, before all else. Should start no thread, since the process may still fork; a
-   * driver that must should make stream_create and buffer_create fail in a forked child. */
+   * driver that must should make stream_create and buffer_create fail in a forked child.
+   * From version 1.1, a count of 0 is no failure, and last_error() may then say why. */
   MydevStatus (*init)(const MydevRuntime* runtime, int32_t* device_count);
   /* The message of this thread's last failure. The driver owns it, until the next failure. */
   const char* (*last_error)(void);
@@ -124,7 +162,7 @@ typedef struct {
 
   MydevStatus (*copy_to_device)(MydevStream stream, MydevPtr to, const void* from, size_t size);
   MydevStatus (*copy_to_host)(MydevStream stream, void* to, MydevPtr from, size_t size);
-  /* The ranges do not overlap. `to` may be on another device than `from` and the stream. */
+  /* The ranges do not overlap. `to` may be on a peer of the device of `from` and the stream. */
   MydevStatus (*copy_on_device)(MydevStream stream, MydevPtr to, MydevPtr from, size_t size);
 
   /* ---- Required: streams ---- */
@@ -170,7 +208,7 @@ typedef struct {
   MydevStatus (*fill)(MydevStream stream, MydevPtr to, const void* pattern, size_t pattern_size,
                       size_t count);
 
-  /* Looks up a kernel of mydev_kernels.h for the dtype of its first operand; NULL if there is none.
+  /* Looks up a kernel of mydev_kernels.h for its dtype T; NULL if there is none.
    * It is asked often, and for hundreds of names at the start, so it should not compile.
    * Set both or neither. If NULL, or for a missing kernel, the op takes torch's own path. */
   MydevKernel (*kernel_find)(MydevDevice device, const char* name, MydevDtype dtype);
@@ -197,6 +235,24 @@ typedef struct {
    * quick. If NULL, a kernel gets every call that mydev_kernels.h allows. */
   int (*kernel_accepts)(MydevDevice device, MydevKernel kernel, const MydevOperand* operands,
                         size_t operand_count, const MydevScalar* scalars, size_t scalar_count);
+
+  /* How many bytes of scratch memory an accepted call needs. The operands have no `data`. Unless it
+   * is 0, the launch gets one more operand at the end: uint8 [bytes], from the runtime's cache,
+   * which is the kernel's until it is done. If NULL, no kernel gets any. */
+  size_t (*kernel_workspace)(MydevDevice device, MydevKernel kernel, const MydevOperand* operands,
+                             size_t operand_count, const MydevScalar* scalars, size_t scalar_count);
+
+  /* Lists the names that kernel_find() knows, from index 0, and gives NULL past the last. A name
+   * may repeat. The driver owns the text. If NULL, no kernel named "aten::..." is used. */
+  const char* (*kernel_name)(size_t index);
+
+  /* As event_create(), for an event that event_elapsed() will not be asked about.
+   * If NULL, event_create() makes those too. */
+  MydevStatus (*event_create_untimed)(MydevDevice device, MydevEvent* event);
+
+  /* The bytes that are free now, where other processes may use the device too.
+   * If NULL, all that this process does not hold counts as free. */
+  MydevStatus (*memory_free)(MydevDevice device, uint64_t* bytes);
 } MydevDriver;
 
 /* The one export. The driver owns the table, which never changes. */

@@ -3,20 +3,38 @@
  * Each entry lists the operands, then the scalars, in order. `?` marks an operand that may be
  * MYDEV_ABSENT. No operand is empty, and no output overlaps another operand unless its entry says
  * so. T is the dtype that the kernel was looked up for. Sums are kept in A, which is float64 if T
- * is, and else float32.
+ * is, and else float32. "Any T" is a floating-point dtype of 2 bytes or more, a signed integer,
+ * uint8 or bool.
  */
 #ifndef MYDEV_KERNELS_H
 #define MYDEV_KERNELS_H
 
 /* Pointwise ops. The name is that of an aten overload with the `pointwise` tag whose arguments are
- * tensors and numbers, and whose result has their dtype: "relu", "add.Tensor", "lerp.Scalar". The
- * runtime asks for every such name, for floating-point T. One kernel serves its in-place and out=
- * forms too.
+ * tensors and numbers: "relu", "add.Tensor", "lerp.Scalar". One kernel serves its in-place and out=
+ * forms too, and overloads that take a number in place of a tensor. The runtime casts other dtypes
+ * to T. In version 1.0, T is floating-point and the result is T. From 1.1, it is any T, and
+ * "floor_divide" counts as one too. An integer division by 0 may give any value.
  *
- *   each tensor argument   in   T, of the output's shape, with any strides
- *   output                 out  T, with any strides; it may be exactly one of the inputs
+ *   each tensor argument   in   T, of the output's shape, with any strides; a `condition` or a
+ *                               `mask` is bool
+ *   output                 out  T, or bool if the op's result always is, with any strides; it may
+ *                               be exactly one of the inputs
  *
- *   each number argument (real) */
+ *   each number argument (real if T is floating-point, and else integer) */
+
+/* Any other aten op, from 1.1. The name is the overload's in full, like "aten::dot" or
+ * "aten::cumprod.out", and kernel_name() must list it. torch's Meta kernel checks the call and
+ * shapes the results. T is the dtype of the first operand. Operands have any strides and dtypes.
+ *
+ *   each tensor argument, and each of a list   in?
+ *   each argument that the op writes           out  exactly that input
+ *   each other result                          out
+ *
+ * The scalars are the other arguments, in order: an int or a bool (integer), a float or a Scalar
+ * (real), a string (text). A list gives its length and then its items, and a list of tensors its
+ * length alone. An optional one gives 0 for None, or 1 and then itself. A generator gives nothing,
+ * but adds a key, as for MYDEV_UNIFORM, to the end of the inputs. Arguments that only describe a
+ * result, such as its dtype, give nothing. */
 
 /* A copy between two layouts. T is an integer that stands for every dtype of its size.
  *
@@ -24,7 +42,16 @@
  *   output    out  T, of the same shape, with any strides */
 #define MYDEV_COPY "copy"
 
-/* Reductions, for floating-point T. amax and amin pass a NaN on.
+/* A copy between two dtypes, for any T, from 1.1. It rounds to the nearest floating-point value,
+ * and towards zero for an integer.
+ *
+ *   input     in   T, with any strides
+ *   output    out  another dtype that the driver has this kernel for, of the same shape, with any
+ *                  strides */
+#define MYDEV_CAST "cast"
+
+/* Reductions, for floating-point T. amax and amin pass a NaN on. From 1.1, sum is also for int64,
+ * and amax and amin for any T.
  *
  *   input     in   T, with any strides
  *   output    out  T, of the input's shape but with size 1 in each dimension that is reduced */
@@ -32,6 +59,85 @@
 #define MYDEV_MEAN "mean"
 #define MYDEV_AMAX "amax"
 #define MYDEV_AMIN "amin"
+
+/* The place of a row's extreme, for any T but bool, from 1.1. A NaN wins, and of equals the first.
+ * Operands have any strides.
+ *
+ *   input     in   T [d..., N]
+ *   output    out  int64 [d...] */
+#define MYDEV_ARGMAX "argmax"
+#define MYDEV_ARGMIN "argmin"
+
+/* Each row's running sum, for floating-point T and int64, from 1.1. Operands have any strides.
+ *
+ *   input     in   T [d..., N]
+ *   output    out  T [d..., N] */
+#define MYDEV_CUMSUM "cumsum"
+
+/* A stable sort of each row, for any T, from 1.1. A NaN is greater than all else. Operands have any
+ * strides.
+ *
+ *   input     in   T [d..., N]
+ *   values    out  T [d..., N]
+ *   indices   out  int64 [d..., N]
+ *
+ *   is_descending (integer) */
+#define MYDEV_SORT "sort"
+
+/* output[d] = source[d, index_1[d], ..., index_k[d]], from 1.1. With strides of 0, that is also an
+ * embedding, index_select and indexing. T is as for MYDEV_COPY. Operands have any strides.
+ *
+ *   source    in   T [d..., n_1, ..., n_k]
+ *   each index    in   int64 [d...]
+ *   output    out  T [d...]
+ *
+ *   wraps (integer; if 1, a negative index counts from the end)
+ *
+ * An index that is out of range touches no memory, and fails the kernel with MYDEV_ERROR_INDEX. */
+#define MYDEV_GATHER "gather"
+
+/* target[d, index_1[d], ..., index_k[d]] = values[d], from 1.1. Several values may go to one
+ * element, also through a stride of 0, and any of them may stay. The rest is as for MYDEV_GATHER.
+ *
+ *   values    in   T [d...]
+ *   each index    in   int64 [d...]
+ *   target    out  T [d..., n_1, ..., n_k]; the other elements keep their values
+ *
+ *   wraps (integer) */
+#define MYDEV_SCATTER "scatter"
+/* The same with +=, for floating-point T and int64. All the values count, in any order. */
+#define MYDEV_SCATTER_ADD "scatter_add"
+
+/* Each row's softmax, for floating-point T, from 1.1. Operands have any strides.
+ *
+ *   input     in   T [d..., N]
+ *   output    out  T [d..., N]
+ *
+ *   is_log (integer; if 1, it is log_softmax) */
+#define MYDEV_SOFTMAX_FORWARD "softmax_forward"
+
+/*   grad_output, output   in
+ *   grad_input            out
+ *
+ *   The scalars are those of the forward kernel. */
+#define MYDEV_SOFTMAX_BACKWARD "softmax_backward"
+
+/* output = (input - mean) * invstd * weight + bias, for floating-point T, from 1.1: layer, group
+ * and batch norm. Operands have any strides.
+ *
+ *   input          in   T
+ *   weight, bias   in?  A, of the input's shape, mostly through strides of 0
+ *   output         out  T, of the input's shape
+ *   mean, invstd   out  A, of the input's shape but with size 1 in each dimension that they are
+ *                       taken over; invstd is 1 / sqrt(variance + eps)
+ *   variance       out? A, likewise; it is the biased one
+ *
+ *   eps (real) */
+#define MYDEV_NORM_FORWARD "norm_forward"
+
+/*   input, weight, grad_output, mean, invstd   in
+ *   grad_input    out */
+#define MYDEV_NORM_BACKWARD "norm_backward"
 
 /* output = alpha * a @ b + beta * addend, for floating-point T. Operands have any strides.
  *
@@ -48,7 +154,7 @@
 #define MYDEV_LARGE_MATMUL "large_matmul"
 #define MYDEV_LARGE_MATMUL_SIDE 32
 
-/* Convolutions over 1 to 3 dimensions, for floating-point T. Operands have any strides.
+/* Convolutions over 1 to 3 dimensions, for floating-point T, from 1.1. Operands have any strides.
  *
  *   input     in   T [N, C, i...]
  *   weight    in   T [K, C / groups, r...]
@@ -73,8 +179,8 @@
  *   The scalars are those of the forward kernel. */
 #define MYDEV_CONVOLUTION_WEIGHT_GRADIENT "convolution_weight_gradient"
 
-/* output = softmax(scale * query @ key^T + mask) @ value, for floating-point T. Operands have any
- * strides. H is a multiple of G, and query head h uses head h / (H / G) of key and value.
+/* output = softmax(scale * query @ key^T + mask) @ value, for floating-point T, from 1.1. Operands
+ * have any strides. H is a multiple of G, and query head h uses head h / (H / G) of key and value.
  *
  *   query       in   T [B, H, L, D]
  *   key, value  in   T [B, G, S, D]
@@ -91,9 +197,9 @@
  *   The scalars are those of the forward kernel. */
 #define MYDEV_ATTENTION_BACKWARD "attention_backward"
 
-/* Some steps of one direction of a recurrent layer, for floating-point T. The N rows are each
- * step's in turn, and a step with n rows belongs to the first n of the B sequences. There are G
- * gates, in torch's order: 4 in an LSTM and 3 in a GRU. Operands are contiguous.
+/* Some steps of one direction of a recurrent layer, for floating-point T, from 1.1. The N rows are
+ * each step's in turn, and a step with n rows belongs to the first n of the B sequences. There are
+ * G gates, in torch's order: 4 in an LSTM and 3 in a GRU. Operands are contiguous.
  *
  *   projected   in   T [N, G * H], the input's share of the gates, with its bias
  *   weight      in   T [G * H, H]
@@ -117,8 +223,8 @@
  *   The scalars are those of the forward kernel. */
 #define MYDEV_RECURRENT_BACKWARD "recurrent_backward"
 
-/* Batch normalisation in training, for floating-point T. Operands are contiguous, and each channel
- * has more than one value.
+/* Batch normalisation in training, for floating-point T, from 1.1. It comes before
+ * MYDEV_NORM_FORWARD. Operands are contiguous, and each channel has more than one value.
  *
  *   input           in   T [N, C, L]
  *   weight, bias    in?  A [C]
@@ -130,8 +236,8 @@
  *   momentum (real), eps (real) */
 #define MYDEV_BATCH_NORM_FORWARD "batch_norm_forward"
 
-/* The steps of optimizers: one formula on many tensors, for floating-point T. It is computed in A.
- * Each operand below is a list, with one contiguous T [N] for each tensor.
+/* The steps of optimizers: one formula on many tensors, for floating-point T, from 1.1. It is
+ * computed in A. Each operand below is a list, with one contiguous T [N] for each tensor.
  *
  *   x, and y and z where the formula has them   in
  *   output    out  each may be exactly one of its own inputs
@@ -145,6 +251,17 @@
 #define MYDEV_FOREACH_LERP "foreach_lerp"             /* x + s * (y - x) */
 #define MYDEV_FOREACH_ADDCMUL "foreach_addcmul"       /* x + s * y * z */
 #define MYDEV_FOREACH_ADDCDIV "foreach_addcdiv"       /* x + s * y / z */
+
+/* Random numbers, for floating-point T, from 1.1. The same key must give the same numbers. uniform
+ * is also for int64.
+ *
+ *   key       in   int64 []
+ *   output    out  T [N], contiguous
+ *
+ *   uniform: low, high (real, or integer for int64); a number is at least low, and under high
+ *   normal: mean, std (real) */
+#define MYDEV_UNIFORM "uniform"
+#define MYDEV_NORMAL "normal"
 
 /* Dropout's mask, for a T of int64. The same key must give the same mask.
  *
@@ -172,6 +289,23 @@
  *
  *   window, stride, padding: each two integers, for H and then W. No window is over 64. */
 #define MYDEV_MAX_POOL2D "max_pool2d"
+
+/* Average pooling, for floating-point T, from 1.1. Operands are contiguous. Every window holds a
+ * value of the input, and one that passes the padding's end is cut there. The limits on sizes are
+ * those of MYDEV_MAX_POOL2D.
+ *
+ *   input     in   T [P, H, W]
+ *   output    out  T [P, H', W']
+ *
+ *   window, stride, padding: each two integers, for H and then W; counts_padding (integer), and
+ *   divisor (integer; if 0, it is how many values the window counts) */
+#define MYDEV_AVG_POOL2D_FORWARD "avg_pool2d_forward"
+
+/*   grad_output   in
+ *   grad_input    out
+ *
+ *   The scalars are those of the forward kernel. */
+#define MYDEV_AVG_POOL2D_BACKWARD "avg_pool2d_backward"
 
 /* Cross-entropy. Operands have any strides. There is one row for each index of [N, d...].
  *

@@ -54,7 +54,10 @@ struct Allocator final : c10::DeviceAllocator {
 
   std::pair<size_t, size_t> getMemoryInfo(c10::DeviceIndex device) override {
     const size_t total = device_info(device).total_memory;
-    return {total - getDeviceStats(device).reserved_bytes[0].current, total};
+    uint64_t free = total;
+    if (driver_table().memory_free != nullptr) check(driver().memory_free(resolve(device), &free));
+    return {std::min<size_t>(free, total - getDeviceStats(device).reserved_bytes[0].current),
+            total};
   }
 };
 

@@ -89,8 +89,14 @@ Block* BlockCache::cut(PoolId pool, c10::Stream stream, size_t requested, const 
   settle();
   FreeList& list = free_list(pool, stream, requested <= kLargestSmallBlock);
   refusal_.clear();
+  const MydevCapabilities& can = device_info(device_).capabilities;
   if (requested > capacity_) throw_out_of_memory(list, requested, stack);
-  const size_t size = round_up(requested, kBlockUnit);
+  if (round_up(requested, kSegmentUnit) > can.largest_buffer) {
+    const size_t largest = can.largest_buffer / kSegmentUnit * kSegmentUnit;
+    refusal_ = "the device's largest allocation is " + c10::CachingAllocator::format_size(largest);
+    throw_out_of_memory(list, requested, stack);
+  }
+  const size_t size = round_up(requested, std::max(kBlockUnit, can.alignment));
   Block* block = take_best_fit(list, size, /*spares_large=*/!counts_as_card);
   if (block == nullptr) block = grow(list, size, stack);
   if (block == nullptr) throw_out_of_memory(list, requested, stack);
@@ -266,7 +272,9 @@ Block* BlockCache::grow(FreeList& list, size_t size, const Stack& stack) {
   }
   if (would_exceed(3)) release_segments(any_segment);
 
-  const size_t preferred = !list.is_small && size < kSharedSegment / 2 ? kSharedSegment : needed;
+  const bool shares = !list.is_small && size < kSharedSegment / 2 &&
+                      kSharedSegment <= device_info(device_).capabilities.largest_buffer;
+  const size_t preferred = shares ? kSharedSegment : needed;
   if (Block* block = add_segment(list, preferred, stack)) return block;
 
   stats_.retried();

@@ -1,6 +1,7 @@
 // copy_ and item(). A link only moves runs of bytes, so a copy that changes layout or dtype is
 // done on one side of the link, and the bytes then cross as they are.
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/MemoryOverlap.h>
 #include <ATen/TensorIterator.h>
 #include <ATen/ops/_local_scalar_dense.h>
@@ -10,8 +11,6 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
-
-#include <bit>
 
 #include "bridge/bridge.h"
 #include "bridge/host_call.h"
@@ -127,22 +126,27 @@ void copy_across(const at::Tensor& to, const at::Tensor& from, bool non_blocking
   const at::Tensor source =
       is_ready ? from : empty_like_on(from.device(), to, needs_pinned).copy_(from);
   if (to.is_cpu() || from.is_cpu()) return transfer_with_host(to, source, non_blocking);
-  transfer_between_devices(to, source);
+  if (can_reach_peer(from.device().index(), to.device().index()))
+    return transfer_between_devices(to, source);
+  const at::Tensor on_host = empty_like_on(at::kCPU, source, /*pinned=*/false);
+  transfer_with_host(on_host, source, /*non_blocking=*/false);
+  transfer_with_host(to, on_host, /*non_blocking=*/false);
 }
 
-// A change of layout on one device.
+// A change of layout or of dtype on one device.
 Maybe copy_by_kernel(const at::Tensor& to, const at::Tensor& from, bool) {
-  if (to.device() != from.device() || to.dtype() != from.dtype() || to.itemsize() > 8 ||
-      !is_plain(to) || !is_plain(from) || have_same_bytes(to, from) ||
-      at::has_internal_overlap(to) == at::MemOverlap::Yes) {
+  if (to.device() != from.device() || !is_plain(to) || !is_plain(from) ||
+      have_same_bytes(to, from) || at::has_internal_overlap(to) == at::MemOverlap::Yes) {
     return std::nullopt;
   }
-  constexpr at::ScalarType kBySize[] = {at::kByte, at::kShort, at::kInt, at::kLong};
-  const at::ScalarType bits = kBySize[std::countr_zero(to.itemsize())];
-  const at::Tensor target = to.view(bits), source = from.view(bits);
+  const bool casts = to.dtype() != from.dtype();
+  if (casts ? !can_cast(from, to.scalar_type()) : to.itemsize() > 8) return std::nullopt;
+  const at::Tensor target = casts ? to : as_bits(to), source = casts ? from : as_bits(from);
   at::TensorIteratorConfig config;
-  config.add_output(target).add_const_input(source).resize_outputs(false);
-  return Kernel(MYDEV_COPY, source).launch(config.build()) ? Maybe(to) : std::nullopt;
+  config.add_output(target).add_const_input(source).resize_outputs(false).check_all_same_dtype(
+      false);
+  return Kernel(casts ? MYDEV_CAST : MYDEV_COPY, source).launch(config.build()) ? Maybe(to)
+                                                                                : std::nullopt;
 }
 
 // It checks the arguments, and calls _copy_from.
@@ -171,7 +175,7 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
       void* target = writable_bytes(to);
       copy_on_device(current_stream(to.device().index()), target, range_of(from).address,
                      to.nbytes());
-    } else {
+    } else if (to.numel() != 0 || !at::is_expandable_to(from.sizes(), to.sizes())) {
       run_bridged<at::_ops::copy_>(to, from, false);
     }
     return to;
@@ -200,7 +204,8 @@ at::Scalar local_scalar_dense(const at::Tensor& self) {
   return at::_local_scalar_dense(host);
 }
 
-MYDEV_NATIVE("copy_", copy_by_kernel, MYDEV_COPY, .otherwise = stock_copy);
+MYDEV_NATIVE("copy_", copy_by_kernel, any_kernel_of({MYDEV_COPY, MYDEV_CAST}),
+             .otherwise = stock_copy);
 
 MYDEV_KERNELS(PrivateUse1, m) {
   m.impl("_copy_from", TORCH_FN(copy_from));

@@ -1,10 +1,10 @@
 // native_dropout has no generator argument, so its CPU kernel would draw from the CPU's generator.
 
-#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/ones_like.h>
 
 #include "ops/native.h"
+#include "ops/random.h"
 
 namespace mydev {
 namespace {
@@ -31,12 +31,11 @@ using Dropped = std::tuple<at::Tensor, at::Tensor>;
 
 std::optional<Dropped> dropout(const at::Tensor& input, double p, std::optional<bool> train) {
   if (!train.value_or(true) || !(p >= 0 && p < 1)) return std::nullopt;
-  const at::Tensor key = at::empty({}, input.options().dtype(at::kLong));
-  const Kernel kernel(MYDEV_RANDOM_MASK, key);
+  const Kernel kernel(MYDEV_RANDOM_MASK, input.device(), at::kLong);
   if (!kernel || input.numel() == 0) return std::nullopt;
   const at::Tensor mask = at::empty_like(input, at::kBool);
-  // The key is a tensor, so that each replay of a graph draws a new one.
-  if (!kernel.launch({key.random_()}, {flat(mask)}, {{.real = p}})) return std::nullopt;
+  if (!kernel.launch({random_key(input.device(), {})}, {flat(mask)}, {{.real = p}}))
+    return std::nullopt;
   const Maybe output = masked_scale(input, mask, 1 / (1 - p));
   return Dropped(output ? *output : input.mul(mask).mul_(1 / (1 - p)), mask);
 }

@@ -4,6 +4,8 @@
 #include <ATen/TensorIterator.h>
 #include <c10/core/DeviceGuard.h>
 
+#include <bit>
+
 #include "core/stream_lock.h"
 #include "memory/allocator.h"
 #include "memory/segment.h"
@@ -12,42 +14,23 @@
 namespace mydev {
 namespace {
 
-// MYDEV_ABSENT if the ABI has no such dtype.
-MydevDtype dtype_of(at::ScalarType dtype) {
-  switch (dtype) {
-    case at::kByte:
-      return MYDEV_UINT8;
-    case at::kShort:
-      return MYDEV_INT16;
-    case at::kInt:
-      return MYDEV_INT32;
-    case at::kLong:
-      return MYDEV_INT64;
-    case at::kHalf:
-      return MYDEV_FLOAT16;
-    case at::kBFloat16:
-      return MYDEV_BFLOAT16;
-    case at::kFloat:
-      return MYDEV_FLOAT32;
-    case at::kDouble:
-      return MYDEV_FLOAT64;
-    default:
-      return MYDEV_ABSENT;
-  }
+// As mydev_kernels.h uses the words.
+bool is_any_t(at::ScalarType dtype) {
+  return dtype <= at::kDouble || dtype == at::kBool || dtype == at::kBFloat16;
 }
 
 bool is_plain_on(c10::DeviceIndex device, const at::Tensor& tensor) {
   return tensor.is_privateuseone() && tensor.device().index() == device &&
          tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_neg() &&
-         !tensor._is_zerotensor() && tensor.numel() != 0 && tensor.dim() <= MYDEV_MAX_DIMS &&
-         dtype_of(tensor.scalar_type()) != MYDEV_ABSENT;
+         !tensor.is_conj() && !tensor._is_zerotensor() && tensor.numel() != 0 &&
+         tensor.dim() <= MYDEV_MAX_DIMS && abi_dtype(tensor.scalar_type()) != MYDEV_ABSENT;
 }
 
 c10::SmallVector<MydevOperand, 8> without_data(c10::ArrayRef<Region> regions) {
   c10::SmallVector<MydevOperand, 8> operands;
   for (const Region& region : regions) {
     operands.push_back({{},
-                        dtype_of(region.dtype),
+                        abi_dtype(region.dtype),
                         static_cast<int32_t>(region.sizes.size()),
                         region.sizes.data(),
                         region.strides.data()});
@@ -87,12 +70,11 @@ void launch_kernel(const char* name, MydevKernel kernel, c10::Stream stream,
 }  // namespace
 
 Kernel::Kernel(const char* name, const at::Tensor& first_operand)
-    : name_(name), device_(first_operand.device().index()) {
-  const MydevDtype dtype = dtype_of(first_operand.scalar_type());
-  if (driver().kernel_find != nullptr && dtype != MYDEV_ABSENT &&
-      first_operand.is_privateuseone()) {
-    handle_ = driver().kernel_find(device_, name, dtype);
-  }
+    : Kernel(name, first_operand.device(), first_operand.scalar_type()) {}
+
+Kernel::Kernel(const char* name, c10::Device device, at::ScalarType dtype)
+    : name_(name), device_(device.index()) {
+  if (device.is_privateuseone()) handle_ = find_kernel(device_, name, dtype);
 }
 
 bool Kernel::launch(at::TensorList inputs, at::TensorList outputs, Scalars scalars) const {
@@ -109,12 +91,22 @@ bool Kernel::launch(at::TensorList inputs, at::TensorList outputs, Scalars scala
 
 bool Kernel::launch(c10::ArrayRef<Region> operands, size_t input_count, Scalars scalars) const {
   if (handle_ == nullptr) return false;
-  if (driver().kernel_accepts != nullptr &&
-      !driver().kernel_accepts(device_, handle_, without_data(operands).data(), operands.size(),
-                               scalars.data(), scalars.size())) {
-    return false;
+  const auto shapes = without_data(operands);
+  const auto ask = [&](auto slot) {
+    return slot(device_, handle_, shapes.data(), shapes.size(), scalars.data(), scalars.size());
+  };
+  if (driver().kernel_accepts != nullptr && !ask(driver().kernel_accepts)) return false;
+  const c10::Stream stream = current_stream(device_);
+  const size_t size = driver().kernel_workspace != nullptr ? ask(driver().kernel_workspace) : 0;
+  if (size == 0) {
+    launch_kernel(name_, handle_, stream, operands, input_count, scalars);
+    return true;
   }
-  launch_kernel(name_, handle_, current_stream(device_), operands, input_count, scalars);
+  // The cache gives the block only to later work on this stream, so it may go back at once.
+  const c10::DataPtr workspace = allocate(stream, size);
+  std::vector<Region> all = operands.vec();
+  all.push_back({{workspace.get(), size}, at::kByte, {static_cast<int64_t>(size)}, {1}});
+  launch_kernel(name_, handle_, stream, all, input_count, scalars);
   return true;
 }
 
@@ -137,8 +129,30 @@ at::Tensor new_result(at::IntArrayRef shape, const at::Tensor& like) {
                                    like.scalar_type(), std::nullopt);
 }
 
+const char* lasting(const std::string& text) {
+  static std::mutex mutex;
+  static auto& texts = *new std::set<std::string>;
+  const std::lock_guard lock(mutex);
+  return texts.insert(text).first->c_str();
+}
+
+const char* any_kernel_of(std::initializer_list<const char*> names) {
+  return *std::find_if(names.begin(), names.end() - 1, driver_has_kernel);
+}
+
+bool can_cast(const at::Tensor& tensor, at::ScalarType dtype) {
+  return tensor.scalar_type() == dtype ||
+         (is_any_t(tensor.scalar_type()) && is_any_t(dtype) && Kernel(MYDEV_CAST, tensor) &&
+          Kernel(MYDEV_CAST, tensor.device(), dtype));
+}
+
+at::Tensor as_bits(const at::Tensor& tensor) {
+  constexpr at::ScalarType kBySize[] = {at::kByte, at::kShort, at::kInt, at::kLong};
+  return tensor.view(kBySize[std::countr_zero(tensor.itemsize())]);
+}
+
 bool is_plain_operand(const at::Tensor& tensor, const at::Tensor& first_operand) {
-  return is_plain_on(first_operand.device().index(), tensor);
+  return is_plain_on(first_operand.device().index(), tensor) && is_any_t(tensor.scalar_type());
 }
 
 bool are_plain_like(const at::Tensor& first_operand, at::TensorList tensors) {

@@ -14,6 +14,9 @@ using c10::DispatchKey;
 
 auto& native_names = *new std::vector<std::string>;
 
+// Those that are not registered yet.
+auto& package_kernels = *new std::map<std::string, std::pair<ForwardFunction, BackwardFunction>>;
+
 // Autograd has no formula for such an op, and sees only the ops that it calls.
 bool is_composite(const c10::OperatorHandle& op) {
   return !op.hasKernelForDispatchKey(DispatchKey::CPU) &&
@@ -157,12 +160,20 @@ void register_native(const std::string& op, ForwardFunction forward, const char*
   const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow(
       name.substr(0, dot).c_str(), name.substr(std::min(dot + 1, name.size())).c_str());
   const bool composite = is_composite(handle);
+  if (package_kernels.contains(name)) {
+    if (composite) return;
+    forward = [first = package_kernels.extract(name).mapped().first,
+               ours = std::move(forward)](Arguments all) {
+      std::optional<Forward> results = first(all);
+      return results ? results : ours(all);
+    };
+  }
   TORCH_CHECK(composite || !options.backward, op,
               " has torch's derivative formula, so it takes no ",
               "backward; make the ops of that formula native instead");
-  TORCH_CHECK(!composite || can_override(handle.schema()), op, " is a composite op with a view, a ",
-              "write, a list of tensors or a result that is no tensor; make the ops that it calls "
-              "native instead");
+  TORCH_CHECK(!options.backward || can_override(handle.schema()), op,
+              " has a view, a write, a list ",
+              "of tensors or a result that is no tensor, so it takes no backward");
 
   const auto& native = *new NativeOp(handle, std::move(forward), std::move(options));
   native_names.push_back(name);
@@ -173,6 +184,16 @@ void register_native(const std::string& op, ForwardFunction forward, const char*
   };
   add(DispatchKey::PrivateUse1);
   if (composite) add(DispatchKey::AutogradPrivateUse1);
+}
+
+void add_package_kernel(const std::string& op, ForwardFunction forward, BackwardFunction backward) {
+  package_kernels[op] = {std::move(forward), std::move(backward)};
+}
+
+MYDEV_ON_ACTIVATE(kPackage) {
+  for (auto& [op, functions] : std::exchange(package_kernels, {})) {
+    register_native(op, functions.first, nullptr, {.backward = functions.second});
+  }
 }
 
 const std::vector<std::string>& native_ops() {

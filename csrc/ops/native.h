@@ -111,6 +111,9 @@ struct NativeOptions {
 
 void register_native(const std::string& op, ForwardFunction forward, const char* needs,
                      NativeOptions options = {});
+// A vendor's package calls this before activation, with the op's full name. Its kernel is tried
+// before that of this folder, and replaces it if the op is composite.
+void add_package_kernel(const std::string& op, ForwardFunction forward, BackwardFunction backward);
 // Their full names, like aten::add.Tensor.
 const std::vector<std::string>& native_ops();
 

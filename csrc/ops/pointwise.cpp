@@ -1,132 +1,158 @@
-// Pointwise ops. The driver is asked for each by the op's own name, so a new one needs nothing
-// here.
+// One call of a pointwise kernel: its dtypes, its broadcasting and its numbers.
 
+#include "ops/pointwise.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/OpMathType.h>
 #include <ATen/TensorIterator.h>
-#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/native/TypeProperties.h>
 #include <ATen/ops/full.h>
-
-#include <span>
-
-#include "ops/native.h"
 
 namespace mydev {
 namespace {
 
-struct Inputs {
-  c10::SmallVector<at::Tensor, 4> tensors;
-  c10::SmallVector<MydevScalar, 4> scalars;
-};
-
-// A number from the CPU becomes a 0-d tensor on the device, so that drivers have one kind of input.
-Maybe as_input(const at::Tensor& tensor, const at::Tensor& like) {
-  if (!tensor.is_cpu()) {
-    const bool fits = is_plain_operand(tensor, like) && tensor.dtype() == like.dtype();
-    return fits ? Maybe(tensor) : std::nullopt;
-  }
-  // In half precision it would be rounded, which on the CPU it is not.
-  const bool keeps_dtype =
-      tensor.dtype() == like.dtype() || tensor.unsafeGetTensorImpl()->is_wrapped_number();
-  if (!keeps_dtype || like.itemsize() < 4 || !is_ordinary(tensor.item())) return std::nullopt;
-  return at::full({}, tensor.item(), like.options());
+bool is_on_device(const c10::IValue& value) {
+  return value.isTensor() && value.toTensor().is_privateuseone();
 }
 
-std::optional<Inputs> inputs_of(Arguments arguments, const at::Tensor& like) {
-  Inputs inputs;
-  for (const c10::IValue& value : arguments) {
-    if (!value.isTensor()) {
-      if (!is_ordinary(value.toScalar())) return std::nullopt;
-      inputs.scalars.push_back({.real = value.toScalar().toDouble()});
-    } else if (const Maybe input = as_input(value.toTensor(), like)) {
-      inputs.tensors.push_back(*input);
-    } else {
-      return std::nullopt;
-    }
-  }
-  return inputs;
+bool is_mask(const c10::Argument& argument) {
+  return argument.name() == "condition" || argument.name() == "mask";
 }
 
-enum class Form { kFunctional, kInPlace, kOut };
-
-Maybe run_pointwise(const char* name, Form form, Arguments arguments) {
-  const auto first = std::ranges::find_if(arguments, [](const c10::IValue& value) {
-    return value.isTensor() && value.toTensor().is_privateuseone();
-  });
-  const at::Tensor& like = first->toTensor();
-  const Kernel kernel(name, like);
-  if (!kernel || !like.is_floating_point()) return std::nullopt;
-
-  at::Tensor output = form == Form::kInPlace ? like : at::Tensor();
-  if (form == Form::kOut) {
-    output = arguments.back().toTensor();
-    // With only numbers as inputs, `out` does not decide the dtype of the arithmetic.
-    if (first == &arguments.back() || !as_input(output, like)) return std::nullopt;
+// Each op has rules of its own for the dtypes that it takes and gives, and for its numbers. The
+// CPU's kernel applies them here, to tensors of one element. None if it refuses the call.
+std::optional<at::ScalarType> result_dtype(const c10::OperatorHandle& op, Arguments inputs,
+                                           bool as_if_floats = false) {
+  torch::jit::Stack stack = inputs.vec();
+  for (size_t i = 0; i < stack.size(); ++i) {
+    if (!is_on_device(stack[i])) continue;
+    const at::Tensor& tensor = inputs[i].toTensor();
+    const bool changes = as_if_floats && !is_mask(op.schema().arguments()[i]);
+    stack[i] = at::full(at::DimVector(tensor.dim() != 0, 1), 1,
+                        at::dtype(changes ? at::kFloat : tensor.scalar_type()));
   }
-  const std::optional<Inputs> inputs =
-      inputs_of(arguments.slice(0, arguments.size() - (form == Form::kOut)), like);
-  if (!inputs) return std::nullopt;
+  try {
+    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  } catch (const std::exception&) {
+    return std::nullopt;
+  }
+  return stack[0].isTensor() ? std::optional(stack[0].toTensor().scalar_type()) : std::nullopt;
+}
 
-  // The iterator broadcasts, checks for overlap, and lays the result out as the CPU would.
+at::ScalarType common_dtype(Arguments inputs) {
+  at::native::ResultTypeState state;
+  for (const c10::IValue& value : inputs) {
+    state = value.isTensor() ? at::native::update_result_type_state(value.toTensor(), state)
+                             : at::native::update_result_type_state(value.toScalar(), state);
+  }
+  return at::native::result_type(state);
+}
+
+// Ops differ in what they do with a number that the dtype can't hold.
+bool holds(at::ScalarType dtype, const at::Scalar& number) {
+  if (number.isBoolean()) return true;
+  if (c10::isFloatingType(dtype)) {
+    return is_ordinary(number) &&
+           !(dtype == at::kHalf && c10::overflows<at::Half>(number.toDouble()));
+  }
+  if (!number.isIntegral(false) || number.type() == at::kUInt64) return false;
+  const int64_t value = number.toLong();
+  if (dtype == at::kBool || dtype == at::kByte)
+    return value >= 0 && value <= (dtype == at::kBool ? 1 : 255);
+  const int64_t high_bits = value >> (8 * c10::elementSize(dtype) - 1);
+  return high_bits == 0 || high_bits == -1;
+}
+
+// It broadcasts, checks for overlap, and lays a new output out as the CPU would.
+at::TensorIterator iterate(const at::Tensor& output, at::ScalarType dtype, at::TensorList inputs) {
   at::TensorIteratorConfig config;
-  config.add_output(output);
-  for (const at::Tensor& input : inputs->tensors) config.add_const_input(input);
-  const at::TensorIterator iterator = config.build();
-  return kernel.launch(iterator, inputs->scalars) ? Maybe(iterator.output()) : std::nullopt;
-}
-
-bool takes_tensors_and_numbers(const c10::FunctionSchema& schema) {
-  return schema.returns().size() == 1 && !schema.is_mutable() &&
-         std::ranges::all_of(schema.arguments(), [](const c10::Argument& argument) {
-           const c10::TypeKind kind = argument.type()->kind();
-           return kind == c10::TypeKind::TensorType || kind == c10::TypeKind::NumberType ||
-                  kind == c10::TypeKind::FloatType;
-         });
-}
-
-// Which form of the functional op another op is, if any.
-std::optional<Form> form_of(const c10::FunctionSchema& other,
-                            const c10::FunctionSchema& functional) {
-  const bool is_in_place = other.name() == functional.name() + "_";
-  if (!is_in_place && other.name() != functional.name()) return std::nullopt;
-  const bool has_out = !other.arguments().empty() && other.arguments().back().is_out();
-  const auto kind = [](const c10::Argument& argument) { return argument.type()->kind(); };
-  const auto inputs = std::span(other.arguments()).first(other.arguments().size() - has_out);
-  if (!std::ranges::equal(inputs, functional.arguments(), {}, kind, kind)) return std::nullopt;
-  return is_in_place ? Form::kInPlace : has_out ? Form::kOut : Form::kFunctional;
-}
-
-// Whether it has a derivative formula of its own, and no kernel for the device yet.
-bool can_be_native(const c10::OperatorHandle& op) {
-  using enum c10::DispatchKey;
-  return (op.hasKernelForDispatchKey(CPU) ||
-          op.hasKernelForDispatchKey(CompositeExplicitAutograd)) &&
-         !op.hasKernelForDispatchKey(PrivateUse1);
-}
-
-std::string short_name(const c10::OperatorHandle& op) {
-  return c10::toString(op.operator_name()).substr(std::strlen("aten::"));
-}
-
-MYDEV_ON_ACTIVATE(kPointwise) {
-  std::vector<c10::OperatorHandle> ops;
-  for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
-    if (name.getNamespace() != "aten") continue;
-    if (const auto op = c10::Dispatcher::singleton().findSchema(name)) ops.push_back(*op);
-  }
-  for (const c10::OperatorHandle& functional : ops) {
-    if (!functional.hasTag(at::Tag::pointwise) || !takes_tensors_and_numbers(functional.schema()))
-      continue;
-    const std::string name = short_name(functional);
-    if (!driver_has_kernel(name.c_str())) continue;
-    for (const c10::OperatorHandle& op : ops) {
-      const std::optional<Form> form = form_of(op.schema(), functional.schema());
-      if (!form || !can_be_native(op)) continue;
-      register_native(
-          short_name(op),
-          [=](Arguments all) { return detail::box(run_pointwise(name.c_str(), *form, all)); },
-          nullptr);
-    }
-  }
+  config.check_all_same_dtype(false).add_owned_output(output);
+  if (!output.defined()) config.declare_static_dtype_and_device(dtype, inputs[0].device());
+  for (const at::Tensor& input : inputs) config.add_owned_const_input(input);
+  return config.build();
 }
 
 }  // namespace
+
+Maybe Pointwise::run(Arguments arguments) const {
+  const Arguments inputs = arguments.slice(0, arguments.size() - (form == Form::kOut));
+  const auto first = std::ranges::find_if(inputs, is_on_device);
+  if (first == inputs.end() || !std::ranges::all_of(arguments, [&](const c10::IValue& value) {
+        return !is_on_device(value) || is_plain_operand(value.toTensor(), first->toTensor());
+      })) {
+    return std::nullopt;
+  }
+  const at::Tensor& like = first->toTensor();
+  const std::optional<at::ScalarType> result = result_dtype(functional, inputs);
+  if (!result || c10::isComplexType(*result) || abi_dtype(*result) == MYDEV_ABSENT)
+    return std::nullopt;
+  const at::Tensor output = form == Form::kFunctional ? at::Tensor()
+                            : form == Form::kOut      ? arguments.back().toTensor()
+                                                      : inputs[0].toTensor();
+  if (output.defined() && output.scalar_type() != *result &&
+      !(form == Form::kInPlace && output.is_floating_point() && can_cast(output, *result))) {
+    return std::nullopt;
+  }
+
+  const std::vector<c10::Argument>& parameters = of_kernel.schema().arguments();
+  const auto takes_tensor = [&](size_t i) {
+    return parameters[i].type()->kind() == c10::TypeKind::TensorType;
+  };
+  const bool is_predicate =
+      *result == at::kBool && result_dtype(functional, inputs, /*as_if_floats=*/true) == at::kBool;
+  const at::ScalarType common = is_predicate ? common_dtype(inputs) : *result;
+
+  // Halves are widened if the driver has no kernel for them, or if a number would be rounded to
+  // one.
+  bool widens = !Kernel(kernel, like.device(), common);
+  for (size_t i = 0; i < inputs.size(); ++i) widens |= takes_tensor(i) && !is_on_device(inputs[i]);
+  widens &= c10::isReducedFloatingType(common) && std::strcmp(kernel, "nextafter") != 0;
+  const at::ScalarType dtype = widens ? at::kFloat : common;
+  const Kernel found(kernel, like.device(), dtype);
+  if (!found || !has_dtype(like.device().index(), dtype)) return std::nullopt;
+
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const c10::IValue& value = inputs[i];
+    const bool fits =
+        is_mask(parameters[i]) ? is_on_device(value) && value.toTensor().dtype() == at::kBool
+        : is_on_device(value)
+            ? can_cast(value.toTensor(), common) && can_cast(value.toTensor(), dtype)
+        : value.isTensor() ? value.toTensor().dim() == 0 && holds(common, value.toTensor().item())
+                           : holds(common, value.toScalar());
+    if (!fits) return std::nullopt;
+  }
+
+  c10::SmallVector<at::Tensor, 4> given, converted;
+  c10::SmallVector<MydevScalar, 4> scalars;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const c10::IValue& value = inputs[i];
+    if (is_on_device(value)) {
+      given.push_back(value.toTensor());
+      converted.push_back(is_mask(parameters[i]) ? given.back()
+                                                 : given.back().to(common).to(dtype));
+      continue;
+    }
+    at::Scalar number = value.isTensor() ? value.toTensor().item() : value.toScalar();
+    if (is_predicate && widens) number = at::full({}, number, common).item();
+    if (takes_tensor(i)) {  // So that drivers have one kind of input.
+      converted.push_back(at::full({}, number, like.options().dtype(dtype)));
+    } else if (c10::isFloatingType(dtype)) {
+      scalars.push_back({.real = number.toDouble()});
+    } else {
+      scalars.push_back({.integer = number.toLong()});
+    }
+  }
+
+  at::Tensor target = iterate(output, *result, given).output();
+  // masked_fill alone makes a contiguous result.
+  if (!output.defined() && std::strncmp(kernel, "masked_fill", 11) == 0)
+    target = new_result(target.sizes(), target);
+  const at::ScalarType computed = is_predicate ? at::kBool : dtype;
+  const bool is_direct = target.scalar_type() == computed;
+  const at::TensorIterator iterator =
+      iterate(is_direct ? target : at::Tensor(), computed, converted);
+  if (!found.launch(iterator, scalars)) return std::nullopt;
+  return is_direct ? target : target.copy_(iterator.output());
+}
+
 }  // namespace mydev

@@ -11,7 +11,7 @@ using Dims = std::vector<int64_t>;
 Maybe reduce(const char* name, const at::Tensor& self, const Dims& dims, bool keepdim) {
   const Kernel kernel(name, self);
   const int64_t ndim = self.dim();
-  if (!kernel || !is_plain_operand(self, self) || !self.is_floating_point() || ndim == 0) {
+  if (!kernel || !is_plain_operand(self, self) || ndim == 0) {
     return std::nullopt;
   }
   std::vector<bool> is_reduced(ndim, dims.empty());
@@ -31,13 +31,14 @@ Maybe reduce(const char* name, const at::Tensor& self, const Dims& dims, bool ke
 
 Maybe sum(const at::Tensor& self, const std::optional<Dims>& dims, bool keepdim,
           std::optional<at::ScalarType> dtype) {
-  if (dtype && *dtype != self.scalar_type()) return std::nullopt;
+  const at::ScalarType summed = self.is_floating_point() ? self.scalar_type() : at::kLong;
+  if (self.scalar_type() != summed || dtype.value_or(summed) != summed) return std::nullopt;
   return reduce(MYDEV_SUM, self, dims.value_or(Dims()), keepdim);
 }
 
 Maybe mean(const at::Tensor& self, const std::optional<Dims>& dims, bool keepdim,
            std::optional<at::ScalarType> dtype) {
-  if (dtype && *dtype != self.scalar_type()) return std::nullopt;
+  if (!self.is_floating_point() || (dtype && *dtype != self.scalar_type())) return std::nullopt;
   return reduce(MYDEV_MEAN, self, dims.value_or(Dims()), keepdim);
 }
 

@@ -11,6 +11,7 @@
 #include <torch/library.h>
 
 #include "core/activation.h"
+#include "core/capabilities.h"
 #include "memory/allocator.h"
 
 namespace mydev {
@@ -24,9 +25,11 @@ bool fills_uninitialized_memory() {
 }
 
 template <class Make>
-at::Tensor make_on(std::optional<at::Device> device, std::optional<bool> pin_memory, Make make) {
+at::Tensor make_on(std::optional<at::Device> device, std::optional<at::ScalarType> dtype,
+                   std::optional<bool> pin_memory, Make make) {
   TORCH_CHECK(!pin_memory.value_or(false), "Only dense CPU tensors can be pinned");
   const c10::DeviceGuard guard({kDeviceType, resolve(device)});
+  check_dtype(current_device(), c10::dtype_or_default(dtype));
   at::Tensor tensor = make();
   if (fills_uninitialized_memory()) at::native::fill_empty_deterministic_(tensor);
   return tensor;
@@ -35,7 +38,7 @@ at::Tensor make_on(std::optional<at::Device> device, std::optional<bool> pin_mem
 at::Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype,
                  std::optional<at::Layout>, std::optional<at::Device> device,
                  std::optional<bool> pin_memory, std::optional<at::MemoryFormat> format) {
-  return make_on(device, pin_memory, [&] {
+  return make_on(device, dtype, pin_memory, [&] {
     return at::detail::empty_generic(size, device_allocator(), kKeys, c10::dtype_or_default(dtype),
                                      format);
   });
@@ -44,7 +47,7 @@ at::Tensor empty(at::IntArrayRef size, std::optional<at::ScalarType> dtype,
 at::Tensor empty_strided(at::IntArrayRef size, at::IntArrayRef stride,
                          std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
                          std::optional<at::Device> device, std::optional<bool> pin_memory) {
-  return make_on(device, pin_memory, [&] {
+  return make_on(device, dtype, pin_memory, [&] {
     return at::detail::empty_strided_generic(size, stride, device_allocator(), kKeys,
                                              c10::dtype_or_default(dtype));
   });

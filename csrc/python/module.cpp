@@ -2,6 +2,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "core/activation.h"
+#include "core/capabilities.h"
 #include "core/capture.h"
 #include "core/exit.h"
 #include "core/host_wait.h"
@@ -19,13 +20,19 @@ namespace {
 void bind_device(py::module_& m) {
   m.def("slot_is_taken", slot_is_taken);
   m.def("autograd_engine_has_started", autograd_engine_has_started);
-  m.def("activate",
+  m.def("open_driver",
         [](std::string name, std::string driver_path, int count, uint64_t memory,
            double link_bandwidth, int fallback, std::vector<std::string> forced_fallbacks) {
-          activate({std::move(name), std::move(driver_path), count, memory, link_bandwidth,
-                    static_cast<Fallback>(fallback), std::move(forced_fallbacks)});
+          open_driver({std::move(name), std::move(driver_path), count, memory, link_bandwidth,
+                       static_cast<Fallback>(fallback), std::move(forced_fallbacks)});
         });
+  m.def("activate", activate);
   m.def("driver_name", driver_name);
+  m.def("driver_version",
+        [] { return std::pair(driver_table().abi_major, driver_table().abi_minor); });
+  m.def("is_cpu",
+        [](c10::DeviceIndex device) { return device_info(device).capabilities.is_cpu != 0; });
+  m.def("can_reach_peer", can_reach_peer);
   m.def("device_count", device_count);
   m.def("device_name",
         [](c10::DeviceIndex device) { return std::string(device_info(device).name); });
@@ -35,7 +42,6 @@ void bind_device(py::module_& m) {
   m.def("in_bad_fork", in_bad_fork);
   m.def("default_generator", [](c10::DeviceIndex device) { return default_generator(device); });
   m.def("finish_remaining_work", finish_remaining_work);
-  m.attr("ABI_VERSION") = py::make_tuple(MYDEV_ABI_MAJOR, MYDEV_ABI_MINOR);
 }
 
 void bind_streams(py::module_& m) {
@@ -81,6 +87,7 @@ PYBIND11_MODULE(_C, m) {
   mydev::bind_device(m);
   mydev::bind_streams(m);
   mydev::bind_memory(m);
+  mydev::bind_kernels(m);
   mydev::bind_porting(m);
   mydev::bind_compile(m);
   mydev::bind_sanitizer(m);

@@ -7,34 +7,11 @@
 #include "core/callbacks.h"
 #include "ops/native.h"
 #include "python/bindings.h"
+#include "python/values.h"
 #include "tools/census.h"
 
 namespace mydev {
 namespace {
-
-// For the kinds of value that a native op takes. torch.ops takes a dtype as its number.
-py::object to_python(const c10::IValue& value) {
-  if (value.isTensor()) {
-    const at::Tensor& tensor = value.toTensor();
-    if (!tensor.defined()) return py::none();
-    const bool is_number = tensor.unsafeGetTensorImpl()->is_wrapped_number();
-    return is_number ? to_python(tensor.item()) : py::cast(tensor);
-  }
-  if (value.isList()) {
-    py::list items;
-    for (const c10::IValue& item : value.toListRef()) items.append(to_python(item));
-    return items;
-  }
-  if (value.isNone()) return py::none();
-  if (value.isBool()) return py::bool_(value.toBool());
-  if (value.isInt()) return py::int_(value.toInt());
-  if (value.isUnsigned()) return py::int_(value.toUInt());
-  if (value.isDouble()) return py::float_(value.toDouble());
-  if (value.isComplexDouble()) return py::cast(value.toComplexDouble());
-  if (value.isString()) return py::str(value.toStringRef());
-  TORCH_CHECK_NOT_IMPLEMENTED(false, "MYDEV_COMPARE can't take an argument of type ",
-                              value.tagKind());
-}
 
 py::handle python_start;  // It is never released.
 

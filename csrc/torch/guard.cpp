@@ -4,6 +4,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "core/activation.h"
+#include "core/capabilities.h"
 #include "core/capture.h"
 #include "core/event.h"
 #include "core/host_wait.h"
@@ -20,12 +21,19 @@ const Event& as_event(void* event) {
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kDeviceType; }
   c10::DeviceIndex deviceCount() const noexcept override { return device_count(); }
-  c10::DeviceCapability getDeviceCapability(c10::Device) const override { return {}; }
+  c10::DeviceCapability getDeviceCapability(c10::Device device) const override {
+    c10::DeviceCapability capability;
+    for (int dtype = 0; dtype < c10::NumScalarTypes; ++dtype) {
+      if (has_dtype(device.index(), c10::ScalarType(dtype))) continue;
+      capability.capability_data.capability_bits &= ~(uint64_t{1} << dtype);
+    }
+    return capability;
+  }
 
   c10::Device getDevice() const override { return {kDeviceType, current_device()}; }
   void setDevice(c10::Device device) const override { set_current_device(resolve(device)); }
   void uncheckedSetDevice(c10::Device device) const noexcept override {
-    if (device.index() < device_count()) set_current_device(device.index());
+    if (device.index() >= 0 && device.index() < device_count()) set_current_device(device.index());
   }
   c10::Device exchangeDevice(c10::Device device) const override {
     const c10::Device previous = getDevice();
@@ -65,9 +73,10 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
   }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex,
-              c10::EventFlag) const override {
+              c10::EventFlag flag) const override {
     if (*event == nullptr) {
-      *event = new Event(stream);
+      const bool is_timed = flag == c10::EventFlag::BACKEND_DEFAULT;
+      *event = new Event(stream, is_timed ? Event::Timing::kOn : Event::Timing::kOff);
     } else {
       static_cast<Event*>(*event)->record(stream);
     }

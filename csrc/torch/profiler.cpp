@@ -52,12 +52,12 @@ class Recorder final : public LaunchObserver {
             ? launch.name
             : backend_name() + "::" + launch.name.substr(launch.name.starts_with("aten::") ? 6 : 0),
         launch.stream, open_ops.empty() ? 0 : open_ops.back(), is_copy ? launch.writes[0].size : 0,
-        trace_time(), libkineto::systemThreadId(), Event(launch.stream)});
+        trace_time(), libkineto::systemThreadId(), Event(launch.stream, Event::Timing::kOn)});
   }
 
   void after(Launch& launch) override {
     if (launch.is_nested) return;
-    current->end.emplace(launch.stream);
+    current->end.emplace(launch.stream, Event::Timing::kOn);
     const std::lock_guard lock(mutex_);
     launches_.push_back(*std::exchange(current, std::nullopt));
   }
@@ -76,7 +76,7 @@ class Recorder final : public LaunchObserver {
 // Events give only differences, so one that is recorded at a known time dates the others.
 class StreamClock {
  public:
-  explicit StreamClock(c10::Stream stream) : anchor_(stream) {
+  explicit StreamClock(c10::Stream stream) : anchor_(stream, Event::Timing::kOn) {
     anchor_.wait();
     anchor_.record(stream);
     anchor_.wait();

@@ -18,7 +18,7 @@ struct Stubs final : torch::profiler::impl::ProfilerStubs {
               int64_t* cpu_ns) const override {
     if (device != nullptr) *device = current_device();
     if (cpu_ns != nullptr) *cpu_ns = c10::getTime();
-    *event = std::make_shared<Event>(current_stream(-1));
+    *event = std::make_shared<Event>(current_stream(-1), Event::Timing::kOn);
   }
 
   // In microseconds.

@@ -72,7 +72,7 @@ def test_driver_with_only_the_required_slots_runs_every_op(tmp_path):
 
 
 def test_host_driver_knows_nothing_of_torch():
-    needed = run(["ldd", build.folder() / recipe.driver_file("host")]).stdout
+    needed = run(["ldd", build.library_of("host")]).stdout
     assert "libstdc++" in needed
     assert not re.search("libtorch|libc10|libpython", needed)
 

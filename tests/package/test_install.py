@@ -36,7 +36,7 @@ def cache(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     kept = folder / "torch_mydev" / f"torch-{torch.__version__}-{build.fingerprint()}"
     kept.mkdir(parents=True)
-    for name in (*recipe.products(), build.STAMP):
+    for name in (recipe.EXTENSION, recipe.driver_file("host"), build.STAMP):
         shutil.copy(build.folder() / name, kept)
     return folder
 

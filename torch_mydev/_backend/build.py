@@ -11,11 +11,13 @@ import subprocess
 import sys
 import sysconfig
 import time
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import torch
 
 import _torch_mydev_entry
+from torch_mydev import _backend
 from torch_mydev._backend import limits, recipe
 from torch_mydev._backend.recipe import BuildError
 
@@ -23,34 +25,58 @@ STAMP = "fingerprint"
 _OLDEST_TORCH = (2, 13)
 _BYTES_PER_JOB = 2 << 30
 _DAYS_KEPT = 30
+_Lines = Callable[[], Iterable[str]]  # Of a ninja file.
 
 
 @functools.cache
 def folder() -> Path:
-    """The folder that holds the extension and the built-in drivers. It builds them if need be."""
+    """The folder that holds the extension. It builds that if need be."""
     return ensure_built(fingerprint())
+
+
+def library_of(driver: str | Path) -> Path:
+    """Of a built-in driver's name, a vendor's folder of sources, or a library. It builds if need be."""
+    if isinstance(driver, str):
+        return ensure_built(fingerprint(), recipe.driver_file(driver)) / recipe.driver_file(driver)
+    if not driver.is_dir():
+        return driver
+    return _build_package_driver(_backend.package.name, driver, _backend.package.flags)
+
+
+def _build_package_driver(name: str, sources: Path, flags: Sequence[str]) -> Path:
+    library = recipe.driver_file(name)
+    where = f"{recipe.toolchain()} {sources} {recipe.SOURCES}"
+    folder = _root(in_checkout=False) / f"torch-driver-{name}-{_digest(where)}"
+    expected = _digest(where + repr(flags), sources, recipe.SOURCES / "driver")
+    _ensure(folder, expected, [library], lambda: recipe.package_ninja_lines(name, sources, flags))
+    return folder / library
 
 
 def is_built() -> bool:
     expected = fingerprint()
-    return is_current(_build_folder(expected), expected)
+    return is_current(_build_folder(expected), expected, [recipe.EXTENSION])
 
 
 def fingerprint() -> str:
     """Changes with anything that makes a finished build unfit."""
-    digest = hashlib.sha256(recipe.toolchain().encode() + Path(recipe.__file__).read_bytes())
-    for path in sorted(recipe.SOURCES.rglob("*")):
-        if path.suffix in (".cpp", ".h"):
-            digest.update(path.relative_to(recipe.SOURCES).as_posix().encode() + path.read_bytes())
+    return _digest(recipe.toolchain(), recipe.SOURCES)
+
+
+def _digest(text: str, *roots: Path) -> str:
+    digest = hashlib.sha256(text.encode() + (Path(recipe.__file__).read_bytes() if roots else b""))
+    for root in roots:
+        for path in sorted(root.rglob("*")):
+            if path.is_file():
+                digest.update(path.relative_to(root).as_posix().encode() + path.read_bytes())
     return digest.hexdigest()[:16]
 
 
-def is_current(folder: Path, expected: str) -> bool:
+def is_current(folder: Path, expected: str, products: Sequence[str] = ()) -> bool:
     try:
         stamped = (folder / STAMP).read_bytes() == expected.encode()
     except OSError:
         return False
-    return stamped and all((folder / name).is_file() for name in recipe.products())
+    return stamped and all((folder / name).is_file() for name in products)
 
 
 def cache_folder() -> Path:
@@ -58,20 +84,24 @@ def cache_folder() -> Path:
     return Path(chosen if os.path.isabs(chosen) else os.path.expanduser("~/.cache"), "torch_mydev")
 
 
-def ensure_built(expected: str) -> Path:
+def ensure_built(expected: str, *drivers: str) -> Path:
     """Returns the folder of a build with this fingerprint, and makes one if there is none."""
     folder = _build_folder(expected)
-    if not is_current(folder, expected):
-        _check_requirements()
-        with _torch_mydev_entry.uncaptured():
-            _build(folder, expected)
-    with contextlib.suppress(OSError):  # The cache may be read-only.
-        os.utime(folder / STAMP)
-        _remove_unused(folder.parent)
+    _ensure(folder, expected, [recipe.EXTENSION, *drivers], lambda: recipe.ninja_lines(folder))
     return folder
 
 
-def _build(folder: Path, expected: str) -> None:
+def _ensure(folder: Path, expected: str, products: list[str], lines: _Lines) -> None:
+    if not is_current(folder, expected, products):
+        _check_requirements()
+        with _torch_mydev_entry.uncaptured():
+            _build(folder, expected, products, lines)
+    with contextlib.suppress(OSError):  # The cache may be read-only.
+        os.utime(folder / STAMP)
+        _remove_unused(folder.parent)
+
+
+def _build(folder: Path, expected: str, products: list[str], lines: _Lines) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / "lock").open("w")
@@ -87,8 +117,13 @@ def _build(folder: Path, expected: str) -> None:
             print(f"mydev: waiting for another process's build in {folder}", file=sys.stderr)
             fcntl.flock(lock, fcntl.LOCK_EX)
         if not is_current(folder, expected):
+            # A library that is not asked for now must not pass for a current one later.
+            for stale in (folder / STAMP, *folder.glob("*.so")):
+                stale.unlink(missing_ok=True)
+        if missing := [name for name in products if not (folder / name).is_file()]:
             (folder / STAMP).unlink(missing_ok=True)
-            _run_ninja(folder)
+            (folder / "build.ninja").write_text("\n".join(lines()) + "\n", "utf-8")
+            _run_ninja(folder, missing)
             (folder / STAMP).write_text(expected)
 
 
@@ -110,13 +145,13 @@ def _build_folder(expected: str) -> Path:
         if recipe.IN_CHECKOUT
         else expected
     )
+    return _root(recipe.IN_CHECKOUT) / f"torch-{torch.__version__}-{key}"
+
+
+def _root(in_checkout: bool) -> Path:
     if chosen := os.environ.get("MYDEV_BUILD_DIR", "").strip():
-        root = Path(os.path.expanduser(chosen)).absolute()
-    elif recipe.IN_CHECKOUT:
-        root = recipe.SOURCES.parent / "build"
-    else:
-        root = cache_folder()
-    return root / f"torch-{torch.__version__}-{key}"
+        return Path(os.path.expanduser(chosen)).absolute()
+    return recipe.SOURCES.parent / "build" if in_checkout else cache_folder()
 
 
 def _check_requirements() -> None:
@@ -147,17 +182,16 @@ def _find_ninja() -> str | None:
     return beside_python or shutil.which("ninja")
 
 
-def _run_ninja(folder: Path) -> None:
-    (folder / "build.ninja").write_text("\n".join(recipe.ninja_lines(folder)) + "\n", "utf-8")
-    print(f"mydev: building for torch {torch.__version__} in {folder}", file=sys.stderr, flush=True)
-    command = [str(_find_ninja()), f"-j{limits.jobs(_BYTES_PER_JOB)}"]
-    environment = os.environ | {"NINJA_STATUS": "mydev: [%f/%t] "}
+def _run_ninja(folder: Path, products: list[str]) -> None:
+    name = _backend.package.name
+    what = f"for torch {torch.__version__}" if recipe.EXTENSION in products else "of the driver"
+    print(f"{name}: building {what.removeprefix('of ')} in {folder}", file=sys.stderr, flush=True)
+    command = [str(_find_ninja()), f"-j{limits.jobs(_BYTES_PER_JOB)}", *products]
+    environment = os.environ | {"NINJA_STATUS": f"{name}: [%f/%t] "}
     # Progress goes to standard error: standard output is the importing program's.
     if subprocess.run(command, cwd=folder, env=environment, stdout=2, check=False).returncode:
-        raise BuildError(
-            f"mydev: the build for torch {torch.__version__} failed; the compiler's messages "
-            "are above"
-        )
-    if not recipe.IN_CHECKOUT:  # An installed package's sources stay, so its objects can go.
+        raise BuildError(f"{name}: the build {what} failed; the compiler's messages are above")
+    # An installed package's sources stay, so its objects can go.
+    if not recipe.IN_CHECKOUT and recipe.EXTENSION in products:
         for leftover in (*folder.rglob("*.o"), *folder.glob("*.gch")):
             leftover.unlink()

@@ -32,7 +32,7 @@ _SLOW_FILES = {"ops/autocast.cpp", "drivers/host/kernels/cross_entropy.cpp"}
 _GLUE = ("distributed", "python", "ops-autocast")
 # A port's files compile one by one, since their private names may meet.
 _JOINED_DRIVERS = ("host", "opencl")
-_FLAGS = "-std=c++20 -O2 -DNDEBUG -fPIC -fvisibility=hidden -fno-plt -pthread -Wall -Wextra".split()
+_FLAGS = "-O2 -DNDEBUG -fPIC -fvisibility=hidden -fno-plt -pthread -Wall -Wextra".split()
 _KERNEL_FLAGS = "-fno-math-errno -fno-strict-aliasing -ffp-contract=fast -Wno-psabi".split()
 # In link order; see Note [One source, three instruction sets].
 _INSTRUCTION_SETS = {
@@ -48,10 +48,6 @@ class BuildError(ImportError):
 
 def driver_file(name: str) -> str:
     return f"libmydev_{name}.so"
-
-
-def products() -> list[str]:
-    return [EXTENSION, *map(driver_file, DRIVERS)]
 
 
 def _words_of(variable: str) -> list[str]:
@@ -73,6 +69,35 @@ def toolchain() -> str:
 
 
 def ninja_lines(folder: Path) -> Iterator[str]:
+    yield from _rules()
+    yield from _extension_lines(folder)
+    for name in DRIVERS:
+        yield from _driver_lines(folder, name)
+
+
+def package_ninja_lines(name: str, sources: Path, flags: Sequence[str]) -> Iterator[str]:
+    """For a vendor's driver, all of whose files compile one by one."""
+    yield from _rules()
+    own, for_linking = _split(flags)
+    # A later ABI adds members at the end of its structs, and these may stay 0.
+    own = ["-Wno-missing-field-initializers", f"-I{sources}", *own]
+    objects = [
+        _Object(file, own, f"{file.relative_to(sources)}.o")
+        for file in sorted(sources.rglob("*"))
+        if file.suffix in (".c", ".cc", ".cpp")
+    ]
+    if not objects:
+        raise BuildError(f"{name}: the driver's folder {sources} has no C or C++ file")
+    yield from _library_lines(driver_file(name), objects, [*for_linking, "-Wl,--no-undefined"])
+
+
+def _split(flags: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Those for compiling, and those for linking."""
+    for_linking = [flag for flag in flags if flag.startswith(("-l", "-L", "-Wl,"))]
+    return [flag for flag in flags if flag not in for_linking], for_linking
+
+
+def _rules() -> Iterator[str]:
     extra = _words_of("MYDEV_CXXFLAGS")
     yield f"cxx = {_words(compiler())}"
     yield "rule compile"
@@ -84,9 +109,6 @@ def ninja_lines(folder: Path) -> Iterator[str]:
     yield "rule link"
     yield f"  command = $cxx -shared -pthread $in $flags {_words(extra)} -o $out"
     yield "  description = $out"
-    yield from _extension_lines(folder)
-    for name in DRIVERS:
-        yield from _driver_lines(folder, name)
 
 
 def _extension_lines(folder: Path) -> Iterator[str]:
@@ -135,8 +157,7 @@ def _join(folder: Path, name: str, sources: Sequence[Path]) -> Path:
 
 
 def _driver_lines(folder: Path, name: str) -> Iterator[str]:
-    for_linking = [flag for flag in DRIVERS[name] if flag.startswith(("-l", "-L", "-Wl,"))]
-    own = [flag for flag in DRIVERS[name] if flag not in for_linking]
+    own, for_linking = _split(DRIVERS[name])
     files = sorted(SOURCES.glob(f"drivers/{name}/*.cpp"))
     kernels = sorted(SOURCES.glob(f"drivers/{name}/kernels/*.cpp"))
     if name in _JOINED_DRIVERS:
@@ -162,7 +183,8 @@ class _Object:
     def lines(self) -> Iterator[str]:
         needed = f" | {_path(self.after.name)}" if self.after else ""
         yield f"build {_path(self.name)}: compile {_path(self.source)}{needed}"
-        yield f"  flags = {_words(self.flags)}"
+        language = ["-x", "c"] if self.source.suffix == ".c" else ["-std=c++20"]
+        yield f"  flags = {_words([*language, *self.flags])}"
 
 
 def _library_lines(name: str, objects: list[_Object], flags: Sequence[object]) -> Iterator[str]:

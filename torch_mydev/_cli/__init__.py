@@ -1,15 +1,28 @@
 """`python -m torch_mydev`, which is also the `mydev` command."""
 
 import argparse
+import os
 import sys
 
+import torch
+
 import torch_mydev
+from torch_mydev import _activation, _backend
 from torch_mydev._cli import census, check_driver, conformance, demo, gpus, info, new, replay, run
 
 
 def main() -> int:
+    try:
+        _activation.import_package()
+    except (ImportError, RuntimeError, ValueError) as error:
+        print(error, file=sys.stderr)
+        return 2
+    package = _backend.package
+    if package.driver is not None:  # The processes that a command starts get the same device.
+        os.environ["MYDEV_PACKAGE"] = package.module
     parser = argparse.ArgumentParser(
-        prog="mydev", description="A PyTorch accelerator that needs no hardware."
+        prog="mydev" if package.driver is None else f"python -m {package.module}",
+        description=f'Tools for the PyTorch device "{package.name}".',
     )
     parser.add_argument("--version", action="version", version=torch_mydev.__version__)
     parser.set_defaults(needs_device=True, status_without_device=1)
@@ -28,6 +41,8 @@ def main() -> int:
     try:
         if arguments.needs_device:
             torch_mydev.activate()
+            if not (device := torch.get_device_module(_backend.name)).is_available():
+                device.init()  # It raises the reason.
     except (ImportError, RuntimeError, ValueError) as error:
         print(error, file=sys.stderr)
         return int(arguments.status_without_device)

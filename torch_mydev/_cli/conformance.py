@@ -11,7 +11,8 @@ from pathlib import Path
 
 import torch
 
-from torch_mydev._backend import DEFAULT_NAME, limits
+from torch_mydev import _backend
+from torch_mydev._backend import limits
 from torch_mydev._cli.arguments import path, positive, words
 from torch_mydev._cli.outputs import Output
 from torch_mydev.conformance._baseline import Baseline, read_baseline
@@ -39,7 +40,7 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
     add(
         "--device",
         type=_device,
-        help=f"default: {DEFAULT_NAME}, or the one that --module registers",
+        help=f"default: {_backend.package.name}, or the one that --module registers",
     )
     add("--module", type=str.strip, help="the package that registers the device")
     add("--suite", type=_suites, action="extend", help=f"some of {','.join(SUITES)}")
@@ -92,8 +93,9 @@ def _grade(arguments: argparse.Namespace) -> int:
 
 
 def _target(arguments: argparse.Namespace) -> Target:
-    is_ours = (arguments.device or DEFAULT_NAME).partition(":")[0] == DEFAULT_NAME
-    return Target(arguments.device, arguments.module or ("torch_mydev" if is_ours else None))
+    package = _backend.package
+    is_ours = (arguments.device or package.name).partition(":")[0] == package.name
+    return Target(arguments.device, arguments.module or (package.module if is_ours else None))
 
 
 def _outputs(arguments: argparse.Namespace) -> list[Output]:

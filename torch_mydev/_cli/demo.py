@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from torch_mydev import _backend
 from torch_mydev._cli.arguments import positive
 
 _REQUIRED_ACCURACY = 0.95
@@ -36,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     held_out = len(labels) // 5
 
     results = {}
-    for device in ("mydev", "cpu"):
+    for device in (_backend.name, "cpu"):
         x, y = images.to(device), labels.to(device)
         # One untimed epoch keeps torch's lazy start-up out of the comparison.
         _train(x[held_out:], y[held_out:], epochs=1, show_progress=False)
@@ -47,9 +48,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     for device, (accuracy, seconds) in results.items():
         print(
-            f"{device:<6}{accuracy:.1%} of {held_out} held-out images, trained in {seconds:.2f} s"
+            f"{device:<5} {accuracy:.1%} of {held_out} held-out images, trained in {seconds:.2f} s"
         )
-    if results["mydev"][0] < _REQUIRED_ACCURACY:
+    if results[_backend.name][0] < _REQUIRED_ACCURACY:
         print(f"mydev demo: the accuracy is under {_REQUIRED_ACCURACY:.0%}", file=sys.stderr)
         return 1
     return 0

@@ -9,6 +9,7 @@ import textwrap
 import torch
 
 import torch_mydev
+from torch_mydev import _backend
 from torch_mydev._backend import build, settings
 from torch_mydev._compat import patches
 from torch_mydev._compat.patch_list import PATCHES
@@ -28,18 +29,18 @@ def run(arguments: argparse.Namespace) -> int:
         "torch": torch.__version__,
         "python": platform.python_version(),
         "build": build.folder(),
-        "driver": "{} (ABI {}.{})".format(_C.driver_name(), *_C.ABI_VERSION),
+        "driver": "{} (ABI {}.{})".format(_C.driver_name(), *_C.driver_version()),
         "threads": torch.get_num_threads(),
     }
     if gpu := settings.read().gpu:
         capability = ", compute capability {}.{}".format(*gpu.capability)
         rows["gpu"] = gpu.name + (capability if gpu.kind == "cuda" else "")
     for index in range(_C.device_count()):
-        rows[f"mydev:{index}"] = (
+        rows[f"{_backend.name}:{index}"] = (
             f"{_C.device_name(index)}, {_C.total_memory(index) / 2**30:.2f} GiB"
         )
     for label, value in rows.items():
-        print(f"{label:<13}{value}")
+        print(f"{label:<12} {value}")
     print("\npatches")
     for patch in PATCHES:
         failure = patches.outcomes.get(patch)

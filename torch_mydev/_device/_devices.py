@@ -33,6 +33,8 @@ def index_of(device: Device) -> int:
 
 def _why_absent(index: int) -> str:
     count, present = device_count(), _C.device_count()
+    if present == 0:
+        _C.init()  # It raises the driver's reason.
     if count == 0:
         return (
             f"No CUDA GPUs are available: CUDA_VISIBLE_DEVICES names none of {_backend.name}'s, "
@@ -50,7 +52,7 @@ def is_no_device(device: Device) -> bool:
 
 
 def is_available() -> bool:
-    """True, unless all devices are hidden: this module exists only once the device works."""
+    """Whether there is a device. The driver may have found none, or all may be hidden."""
     return device_count() > 0
 
 
@@ -121,8 +123,9 @@ def get_device_properties(device: Device = None) -> _DeviceProperties:
 
 
 def can_device_access_peer(device: Device, peer_device: Device) -> bool:
-    """True for any two devices, since every driver copies between them."""
-    return index_of(device) != index_of(peer_device)
+    """Whether a copy between two devices is direct. Others go through the host."""
+    index, peer = index_of(device), index_of(peer_device)
+    return index != peer and _C.can_reach_peer(index, peer)
 
 
 def init() -> None:

@@ -52,6 +52,7 @@ void init(const MydevRuntime* given, int32_t* device_count) {
 void device_info(MydevDevice, MydevDeviceInfo* info) {
   std::snprintf(info->name, sizeof(info->name), "mydev host (%s)", instruction_set_name());
   info->total_memory = capacity;
+  info->capabilities.is_cpu = 1;
 }
 
 void buffer_create(MydevDevice, size_t size, MydevBuffer* buffer) {
@@ -230,6 +231,10 @@ const MydevDriver kDriver = {
     .shutdown = stop_all_streams,
     .buffer_wrap = slot<buffer_wrap>,
     .kernel_accepts = kernel_accepts,
+    .kernel_workspace = nullptr,
+    .kernel_name = nullptr,
+    .event_create_untimed = nullptr,
+    .memory_free = nullptr,
 };
 
 }  // namespace

@@ -4,18 +4,15 @@
 
 namespace opencl {
 
-void load_api() {
+bool load_api() {
   void* library = dlopen("libOpenCL.so.1", RTLD_NOW | RTLD_LOCAL);
-  if (library == nullptr) {
-    throw Failure(MYDEV_ERROR, std::string("OpenCL is not installed (") + dlerror() +
-                                   "). Install your device's OpenCL driver, or one for the CPU: "
-                                   "apt install pocl-opencl-icd ocl-icd-libopencl1");
-  }
+  if (library == nullptr) return false;
 #define OPENCL_LOAD(Result, name, ...)                                       \
   cl.name = reinterpret_cast<decltype(cl.name)>(dlsym(library, "cl" #name)); \
   if (cl.name == nullptr) throw Failure(MYDEV_ERROR, "it needs OpenCL 1.2, for cl" #name);
   OPENCL_FUNCTIONS(OPENCL_LOAD)
 #undef OPENCL_LOAD
+  return true;
 }
 
 void check(Code code, const char* function) {

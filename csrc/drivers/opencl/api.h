@@ -23,9 +23,11 @@ using RawEvent = struct EventImpl*;
 using Code = int32_t;
 
 constexpr uint64_t kGpu = 1 << 2, kAnyDevice = 0xFFFFFFFF;
-constexpr uint64_t kReadWrite = 1 << 0, kCopyHostPointer = 1 << 5, kProfiling = 1 << 1;
-constexpr uint32_t kPlatformName = 0x0902, kLargestBuffer = 0x1010, kGlobalMemorySize = 0x101F,
-                   kDeviceName = 0x102B, kDoubleConfig = 0x1032, kBuildLog = 0x1183,
+constexpr uint64_t kReadWrite = 1 << 0, kProfiling = 1 << 1, kRoundsDivision = 1 << 7;
+constexpr uint32_t kPlatformName = 0x0902, kLargestGroup = 0x1004, kLargestBuffer = 0x1010,
+                   kFloatConfig = 0x101B, kGlobalMemorySize = 0x101F, kIsLittleEndian = 0x1026,
+                   kDeviceName = 0x102B, kProfile = 0x102E, kVersion = 0x102F, kExtensions = 0x1030,
+                   kPlatform = 0x1031, kContextPlatform = 0x1084, kBuildLog = 0x1183,
                    kExecutionStatus = 0x11D3, kEndTime = 0x1283;
 constexpr Code kComplete = 0;
 
@@ -76,13 +78,12 @@ struct Failure : std::runtime_error {
   MydevStatus status;
 };
 
-// Fills `cl`. Throws a Failure that says what to install.
-void load_api();
+// Fills `cl`. Returns false if OpenCL is not installed.
+bool load_api();
 
 // Throws unless the code is success.
 void check(Code code, const char* function);
 
 using Event = std::shared_ptr<EventImpl>;
-using OwnedMemory = std::shared_ptr<MemoryImpl>;
 
 }  // namespace opencl

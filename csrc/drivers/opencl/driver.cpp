@@ -1,9 +1,10 @@
 // The OpenCL driver: real buffers, queues and events, and no mapping into the host.
 
+#include <algorithm>
 #include <cstdio>
 #include <type_traits>
 
-#include "drivers/opencl/program.h"
+#include "drivers/opencl/kernel_table.h"
 
 namespace opencl {
 namespace {
@@ -27,46 +28,48 @@ MydevStatus slot(Parameters... arguments) {
   }
 }
 
-Memory memory_at(MydevPtr place) {
-  return place.buffer->memory.get();
-}
-
 void init(const MydevRuntime* runtime, int32_t* device_count) {
   *device_count = open_devices(runtime->requested_devices);
+  if (*device_count != 0) return;
+  last_message =
+      "Install your device's driver for OpenCL 1.2, or one for the CPU: "
+      "apt install pocl-opencl-icd ocl-icd-libopencl1";
 }
 
 void device_info(MydevDevice device, MydevDeviceInfo* info) {
   std::snprintf(info->name, sizeof(info->name), "%s", name_of(devices().at(device)).c_str());
   info->total_memory = memory_of(devices().at(device));
+  info->capabilities.largest_buffer = largest_buffer_of(devices().at(device));
 }
 
-void buffer_create(MydevDevice device, size_t size, MydevBuffer* buffer) {
-  if (const uint64_t largest = largest_buffer_of(devices().at(device)); size > largest) {
-    throw Failure(MYDEV_ERROR_OUT_OF_MEMORY, "the device's largest buffer is " +
-                                                 std::to_string(largest >> 20) +
-                                                 " MiB (CL_DEVICE_MAX_MEM_ALLOC_SIZE)");
-  }
-  *buffer = new MydevBufferImpl{allocate(size)};
+void buffer_create(MydevDevice, size_t size, MydevBuffer* buffer) {
+  *buffer = new MydevBufferImpl(size);
 }
+
+// OpenCL refuses to move no bytes.
 
 void copy_to_device(MydevStream stream, MydevPtr to, const void* from, size_t size) {
-  stream->enqueue("clEnqueueWriteBuffer", cl.EnqueueWriteBuffer, memory_at(to), false, to.offset,
-                  size, from);
+  if (size == 0) return;
+  stream->enqueue("clEnqueueWriteBuffer", {to.buffer}, cl.EnqueueWriteBuffer, to.buffer->memory,
+                  false, to.offset, size, from);
 }
 
 void copy_to_host(MydevStream stream, void* to, MydevPtr from, size_t size) {
-  stream->enqueue("clEnqueueReadBuffer", cl.EnqueueReadBuffer, memory_at(from), false, from.offset,
-                  size, to);
+  if (size == 0) return;
+  stream->enqueue("clEnqueueReadBuffer", {from.buffer}, cl.EnqueueReadBuffer, from.buffer->memory,
+                  false, from.offset, size, to);
 }
 
 void copy_on_device(MydevStream stream, MydevPtr to, MydevPtr from, size_t size) {
-  stream->enqueue("clEnqueueCopyBuffer", cl.EnqueueCopyBuffer, memory_at(from), memory_at(to),
-                  from.offset, to.offset, size);
+  if (size == 0) return;
+  stream->enqueue("clEnqueueCopyBuffer", {from.buffer, to.buffer}, cl.EnqueueCopyBuffer,
+                  from.buffer->memory, to.buffer->memory, from.offset, to.offset, size);
 }
 
 void fill(MydevStream stream, MydevPtr to, const void* pattern, size_t size, size_t count) {
-  stream->enqueue("clEnqueueFillBuffer", cl.EnqueueFillBuffer, memory_at(to), pattern, size,
-                  to.offset, size * count);
+  if (count == 0) return;
+  stream->enqueue("clEnqueueFillBuffer", {to.buffer}, cl.EnqueueFillBuffer, to.buffer->memory,
+                  pattern, size, to.offset, size * count);
 }
 
 void stream_create(MydevDevice device, int32_t, MydevStream* stream) {
@@ -108,9 +111,33 @@ void event_elapsed(MydevEvent start, MydevEvent end, double* milliseconds) {
   *milliseconds = elapsed / 1e6;
 }
 
+Call call_of(MydevKernel kernel, const MydevOperand* operands, size_t operand_count,
+             const MydevScalar* scalars, size_t scalar_count) {
+  return {nullptr,
+          kernel->dtype,
+          {operands, operands + operand_count},
+          {scalars, scalars + scalar_count}};
+}
+
+int kernel_accepts(MydevDevice, MydevKernel kernel, const MydevOperand* operands,
+                   size_t operand_count, const MydevScalar*, size_t) {
+  return operand_count + (kernel->workspace != nullptr) <= kMostOperands &&
+         std::all_of(operands, operands + operand_count, Operand::can_describe);
+}
+
+size_t kernel_workspace(MydevDevice, MydevKernel kernel, const MydevOperand* operands,
+                        size_t operand_count, const MydevScalar* scalars, size_t scalar_count) {
+  if (kernel->workspace == nullptr) return 0;
+  return kernel->workspace(call_of(kernel, operands, operand_count, scalars, scalar_count));
+}
+
 void kernel_launch(MydevStream stream, MydevKernel kernel, const MydevOperand* operands,
                    size_t operand_count, const MydevScalar* scalars, size_t scalar_count) {
-  kernel->launch({stream, {operands, operand_count}, {scalars, scalar_count}});
+  const bool has_workspace = kernel->workspace != nullptr;
+  Call call = call_of(kernel, operands, operand_count - has_workspace, scalars, scalar_count);
+  call.stream = stream;
+  if (has_workspace) call.workspace = operands[operand_count - 1].data;
+  kernel->launch(call);
 }
 
 const MydevDriver kDriver = {
@@ -147,7 +174,11 @@ const MydevDriver kDriver = {
     .sleep = nullptr,
     .shutdown = [] { slot<finish_all_streams>(); },
     .buffer_wrap = nullptr,
-    .kernel_accepts = nullptr,
+    .kernel_accepts = kernel_accepts,
+    .kernel_workspace = kernel_workspace,
+    .kernel_name = kernel_name,
+    .event_create_untimed = nullptr,
+    .memory_free = nullptr,
 };
 
 }  // namespace

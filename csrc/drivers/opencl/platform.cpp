@@ -11,20 +11,32 @@ namespace {
 
 Context opened = nullptr;
 std::vector<Device> opened_devices;
+Features shared_features;
 bool forked = false;
 
 template <class Handle>
 std::string text_of(Code (*query)(Handle, uint32_t, size_t, void*, size_t*), Handle handle,
                     uint32_t what) {
-  char text[1024] = "";
-  check(query(handle, what, sizeof(text), text, nullptr), "asking for a name");
-  return text;
+  size_t size = 0;
+  check(query(handle, what, 0, nullptr, &size), "asking for a text's size");
+  std::string text(size, '\0');
+  check(query(handle, what, size, text.data(), nullptr), "asking for a text");
+  return text.c_str();
 }
 
-uint64_t size_of(Device device, uint32_t what) {
-  uint64_t size = 0;
-  check(cl.GetDeviceInfo(device, what, sizeof(size), &size, nullptr), "clGetDeviceInfo");
-  return size;
+template <class Value>
+Value info_of(Device device, uint32_t what) {
+  Value value{};
+  check(cl.GetDeviceInfo(device, what, sizeof(value), &value, nullptr), "clGetDeviceInfo");
+  return value;
+}
+
+// Only the full profile promises a compiler and 64-bit integers.
+bool is_usable(Device device) {
+  return text_of(cl.GetDeviceInfo, device, kVersion) >= "OpenCL 1.2" &&
+         text_of(cl.GetDeviceInfo, device, kProfile) == "FULL_PROFILE" &&
+         info_of<uint32_t>(device, kIsLittleEndian) &&
+         info_of<size_t>(device, kLargestGroup) >= kGroup;
 }
 
 // " Portable Computing" becomes "portablecomputing".
@@ -41,6 +53,7 @@ std::vector<Device> devices_of(Platform platform, uint64_t kind) {
   if (cl.GetDeviceIDs(platform, kind, 0, nullptr, &count) != 0) return {};
   std::vector<Device> found(count);
   check(cl.GetDeviceIDs(platform, kind, count, found.data(), nullptr), "clGetDeviceIDs");
+  std::erase_if(found, [](Device device) { return !is_usable(device); });
   return found;
 }
 
@@ -63,11 +76,7 @@ std::vector<Device> choose_devices() {
       if (kind == kAnyDevice) names += (names.empty() ? "" : ", ") + name;
     }
   }
-  if (names.empty()) {
-    throw Failure(MYDEV_ERROR,
-                  "OpenCL has no device. Install your device's OpenCL driver, or one for the CPU: "
-                  "apt install pocl-opencl-icd");
-  }
+  if (names.empty()) return {};
   throw Failure(MYDEV_ERROR, std::string("MYDEV_OPENCL_PLATFORM=\"") + setting +
                                  "\" is part of no platform's name; there are: " + names);
 }
@@ -75,12 +84,22 @@ std::vector<Device> choose_devices() {
 }  // namespace
 
 int open_devices(int most) {
-  load_api();
-  opened_devices = choose_devices();
+  if (load_api()) opened_devices = choose_devices();
+  if (opened_devices.empty()) return 0;
   opened_devices.resize(std::min<size_t>(opened_devices.size(), most));
+  for (const Device device : opened_devices) {
+    const std::string extensions = text_of(cl.GetDeviceInfo, device, kExtensions);
+    shared_features.float64 &= extensions.find("cl_khr_fp64") != std::string::npos;
+    shared_features.int64_atomics &=
+        extensions.find("cl_khr_int64_base_atomics") != std::string::npos;
+    shared_features.exact_division &=
+        (info_of<uint64_t>(device, kFloatConfig) & kRoundsDivision) != 0;
+  }
+  const intptr_t properties[] = {kContextPlatform, info_of<intptr_t>(opened_devices[0], kPlatform),
+                                 0};
   Code code = 0;
-  opened = cl.CreateContext(nullptr, opened_devices.size(), opened_devices.data(), nullptr, nullptr,
-                            &code);
+  opened = cl.CreateContext(properties, opened_devices.size(), opened_devices.data(), nullptr,
+                            nullptr, &code);
   check(code, "clCreateContext");
   pthread_atfork(nullptr, nullptr, [] { forked = true; });
   return opened_devices.size();
@@ -97,13 +116,8 @@ const std::vector<Device>& devices() {
   return opened_devices;
 }
 
-bool have_float64() {
-  static const bool all = std::ranges::all_of(opened_devices, [](Device device) {
-    uint64_t config = 0;
-    cl.GetDeviceInfo(device, kDoubleConfig, sizeof(config), &config, nullptr);
-    return config != 0;
-  });
-  return all;
+const Features& features() {
+  return shared_features;
 }
 
 std::string name_of(Device device) {
@@ -111,20 +125,11 @@ std::string name_of(Device device) {
 }
 
 uint64_t memory_of(Device device) {
-  return size_of(device, kGlobalMemorySize);
+  return info_of<uint64_t>(device, kGlobalMemorySize);
 }
 
 uint64_t largest_buffer_of(Device device) {
-  return size_of(device, kLargestBuffer);
-}
-
-OwnedMemory allocate(size_t size, const void* contents) {
-  Code code = 0;
-  const uint64_t flags = kReadWrite | (contents ? kCopyHostPointer : 0);
-  const Memory memory = cl.CreateBuffer(context(), flags, size, contents, &code);
-  check(code, "clCreateBuffer");
-  // OpenCL keeps the memory until the commands that use it are done.
-  return {memory, cl.ReleaseMemObject};
+  return info_of<uint64_t>(device, kLargestBuffer);
 }
 
 }  // namespace opencl

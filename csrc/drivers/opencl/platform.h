@@ -7,23 +7,24 @@
 
 namespace opencl {
 
+// Every launch has work-groups of this size. PoCL would compile anew for each other one.
+constexpr size_t kGroup = 64;
+
 // Opens at most this many devices, and returns how many.
 int open_devices(int most);
 
 // Throws in a forked child, which has none of OpenCL's threads.
 Context context();
 const std::vector<Device>& devices();
-bool have_float64();
+
+// What the specification leaves optional, and all the devices have.
+struct Features {
+  bool float64 = true, int64_atomics = true, exact_division = true;
+};
+const Features& features();
 
 std::string name_of(Device device);
 uint64_t memory_of(Device device);
 uint64_t largest_buffer_of(Device device);
 
-// With `contents`, it starts as a copy of them.
-OwnedMemory allocate(size_t size, const void* contents = nullptr);
-
 }  // namespace opencl
-
-struct MydevBufferImpl {
-  opencl::OwnedMemory memory;
-};

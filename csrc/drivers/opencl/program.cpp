@@ -1,125 +1,119 @@
 #include "drivers/opencl/program.h"
 
-#include <algorithm>
-#include <deque>
+#include <map>
 
 namespace opencl {
 namespace {
+
+static_assert(MYDEV_INT64 == 1 && MYDEV_INT32 == 8 && MYDEV_INT8 == 10);
 
 constexpr const char* kPrelude = R"(
 #ifdef cl_khr_fp64
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 
+enum { ABSENT, INT64, FLOAT16, BFLOAT16, FLOAT32, FLOAT64, UINT8, INT16, INT32, BOOL, INT8 };
+
 typedef struct {
-  long offset, dtype, ndim, sizes[MAX_DIMS], strides[MAX_DIMS];
+  long offset;
+  int dtype, ndim;
+  long strides[MAX_DIMS];
+  uint sizes[MAX_DIMS];
 } View;
 
-// Where the element with this row-major number is.
-long place(const View* view, long number) {
-  long at = view->offset;
-  for (long dim = view->ndim - 1; dim > 0; --dim) {
-    at += number % view->sizes[dim] * view->strides[dim];
-    number /= view->sizes[dim];
+#define KERNEL kernel __attribute__((reqd_work_group_size(GROUP, 1, 1))) void run
+#define IN(type, name) global const type* name, View name##_view
+#define OUT(type, name) global type* name, View name##_view
+
+// How far from the first the element with this row-major number is, within the first dimensions.
+long distance_in(const View* view, int ndim, long number) {
+  long at = 0;
+  for (int dim = ndim - 1; dim > 0; --dim) {
+    if (view->sizes[dim] == 1) continue;
+    const long rest = number / view->sizes[dim];
+    at += (number - rest * view->sizes[dim]) * view->strides[dim];
+    number = rest;
   }
-  return at + number * view->strides[0];
+  return ndim == 0 ? 0 : at + number * view->strides[0];
 }
+
+long place(const View* view, long number) {
+  return view->offset + distance_in(view, view->ndim, number);
+}
+
+#define AT(name, number) name[place(&name##_view, number)]
+// Declares i, the number of this work-item's element. The last group has items to spare.
+#define EACH(count)                \
+  const long i = get_global_id(0); \
+  if (i >= count) return
+// Element j of a row, where rows lie along the last dimension. TO_ROW moves the pointer to one.
+#define TO_ROW(name, row) name += name##_view.offset + distance_in(&name##_view, name##_view.ndim - 1, row)
+#define IN_ROW(name, j) name[(j) * name##_view.strides[name##_view.ndim - 1]]
+// The group's work-items share the numbers under `count`.
+#define ACROSS(j, count) for (long j = get_local_id(0); j < count; j += GROUP)
 
 // Leaves in `value` the COMBINE(a, b) of the values of the whole work-group.
 #define ACROSS_GROUP(value, COMBINE, shared)                                  \
   shared[get_local_id(0)] = value;                                            \
-  for (int width = GROUP / 2; width > 0; width /= 2) {                        \
-    barrier(CLK_LOCAL_MEM_FENCE);                                             \
-    const int lane = get_local_id(0);                                         \
-    if (lane < width) shared[lane] = COMBINE(shared[lane], shared[lane + width]); \
+  barrier(CLK_LOCAL_MEM_FENCE);                                               \
+  if (get_local_id(0) == 0) {                                                 \
+    for (int lane = 1; lane < GROUP; ++lane) shared[0] = COMBINE(shared[0], shared[lane]); \
   }                                                                           \
   barrier(CLK_LOCAL_MEM_FENCE);                                               \
   value = shared[0];                                                          \
   barrier(CLK_LOCAL_MEM_FENCE)
 
 // Unlike fmax and fmin, these pass a NaN on, as torch does.
-#define GREATER(a, b) ((a) > (b) || isnan(a) ? (a) : (b))
-#define LESSER(a, b) ((a) < (b) || isnan(a) ? (a) : (b))
+#define IS_NAN(a) ((a) != (a))
+#define GREATER(a, b) ((a) > (b) || IS_NAN(a) ? (a) : (b))
+#define LESSER(a, b) ((a) < (b) || IS_NAN(a) ? (a) : (b))
+
+typedef struct {
+  T value, lost;
+} Sum;
+
+#if IS_FLOAT
 #define SUM(a, b) ((a) + (b))
+// Kahan's sum. A lane may add thousands of terms of one size, whose roundings do not cancel.
+void add(Sum* sum, T term) {
+  const T corrected = term - sum->lost, value = sum->value + corrected;
+  sum->lost = isfinite(value) ? (value - sum->value) - corrected : 0;
+  sum->value = value;
+}
+#else
+// Only unsigned integers may overflow.
+#define SUM(a, b) ((T)((ulong)(a) + (ulong)(b)))
+void add(Sum* sum, T term) {
+  sum->value = SUM(sum->value, term);
+}
+#endif
+
+float from_bfloat16(ushort bits) {
+  return as_float((uint)bits << 16);
+}
+
+// To the nearest, and ties to even.
+ushort to_bfloat16(float value) {
+  return isnan(value) ? 0x7FC0 : (as_uint(value) + 0x7FFF + (as_uint(value) >> 16 & 1)) >> 16;
+}
 )";
 
-struct Type {
-  const char* name;
-  size_t size;
-};
+// By MydevDtype.
+constexpr const char* kTypeNames[] = {"",      "long",  "ushort", "ushort", "float", "double",
+                                      "uchar", "short", "int",    "uchar",  "char"};
 
-Type type_of(MydevDtype dtype) {
-  switch (dtype) {
-    case MYDEV_UINT8:
-      return {"uchar", 1};
-    case MYDEV_INT16:
-    case MYDEV_FLOAT16:
-    case MYDEV_BFLOAT16:
-      return {"ushort", 2};
-    case MYDEV_INT32:
-      return {"int", 4};
-    case MYDEV_FLOAT32:
-      return {"float", 4};
-    case MYDEV_FLOAT64:
-      return {"double", 8};
-    default:
-      return {"long", 8};
-  }
-}
-
-std::deque<MydevKernelImpl>& kernels() {
-  static auto& all = *new std::deque<MydevKernelImpl>;
-  return all;
-}
-
-}  // namespace
-
-bool add_kernel(MydevKernelImpl kernel) {
-  kernels().push_back(std::move(kernel));
-  return true;
-}
-
-MydevKernel find_kernel(const char* name, MydevDtype dtype) {
-  if (dtype == MYDEV_FLOAT64 && !have_float64()) return nullptr;
-  for (const MydevKernelImpl& kernel : kernels()) {
-    if (kernel.dtype == dtype && kernel.name == name) return &kernel;
-  }
-  return nullptr;
-}
-
-View::View(const MydevOperand& operand) {
-  if (operand.dtype == MYDEV_ABSENT) return;
-  offset = operand.data.offset / type_of(operand.dtype).size;
-  dtype = operand.dtype;
-  ndim = operand.ndim;
-  std::copy_n(operand.sizes, ndim, sizes);
-  std::copy_n(operand.strides, ndim, strides);
-}
-
-int64_t View::count() const {
-  int64_t product = 1;
-  for (int64_t dim = 0; dim < ndim; ++dim) product *= sizes[dim];
-  return product;
-}
-
-Arguments& Arguments::operand(const MydevOperand& operand, const View& view) {
-  const bool is_absent = operand.dtype == MYDEV_ABSENT;
-  return value(is_absent ? Memory{} : operand.data.buffer->memory.get()).value(view);
-}
-
-Arguments& Arguments::real(double number, MydevDtype as) {
-  return as == MYDEV_FLOAT64 ? value(number) : value(static_cast<float>(number));
-}
-
-Function Source::compile() const {
-  const char* parts[] = {kPrelude, text_.c_str()};
+Function compile(const std::string& source, MydevDtype type) {
+  const char* parts[] = {kPrelude, source.c_str()};
   Code code = 0;
   const std::shared_ptr<ProgramImpl> program(
       cl.CreateProgramWithSource(context(), 2, parts, nullptr, &code), cl.ReleaseProgram);
   check(code, "clCreateProgramWithSource");
-  const std::string options = std::string("-w -DT=") + type_of(type_).name +
-                              " -DGROUP=" + std::to_string(kGroup) +
-                              " -DMAX_DIMS=" + std::to_string(MYDEV_MAX_DIMS);
+  const std::string options =
+      std::string("-cl-std=CL1.2 -w -D T=") + kTypeNames[type] +
+      " -D DTYPE=" + std::to_string(type) +
+      " -D IS_FLOAT=" + std::to_string(type == MYDEV_FLOAT32 || type == MYDEV_FLOAT64) +
+      " -D GROUP=" + std::to_string(kGroup) + " -D MAX_DIMS=" + std::to_string(MYDEV_MAX_DIMS) +
+      (features().exact_division ? " -cl-fp32-correctly-rounded-divide-sqrt" : "");
   if (cl.BuildProgram(program.get(), 0, nullptr, options.c_str(), nullptr, nullptr) != 0) {
     std::string log(1 << 16, '\0');
     cl.GetProgramBuildInfo(program.get(), devices()[0], kBuildLog, log.size(), log.data(), nullptr);
@@ -130,16 +124,32 @@ Function Source::compile() const {
   return function;
 }
 
-void Source::launch(MydevStream stream, size_t groups, const Arguments& arguments) {
-  const std::lock_guard lock(mutex_);
-  if (function_ == nullptr) function_ = compile();
-  uint32_t index = 0;
-  for (const std::string& value : arguments.values_) {
-    check(cl.SetKernelArg(function_, index++, value.size(), value.data()), "clSetKernelArg");
+}  // namespace
+
+void launch(MydevStream stream, const std::string& source, MydevDtype type, int64_t groups,
+            const std::vector<Argument>& arguments) {
+  static std::mutex mutex;  // A cl_kernel holds its arguments, so one thread launches at a time.
+  static auto& compiled = *new std::map<MydevDtype, std::map<std::string, Function>>;
+  const std::lock_guard lock(mutex);
+  Function& function = compiled[type][source];
+  if (function == nullptr) function = compile(source, type);
+
+  size_t index = 0, total = 0;
+  const auto set = [&](size_t size, const void* value) {
+    if ((total += size) > kArgumentBytes)
+      throw Failure(MYDEV_ERROR, "a kernel has too many arguments");
+    check(cl.SetKernelArg(function, index++, size, value), "clSetKernelArg");
+  };
+  std::vector<MydevBuffer> buffers;
+  for (const Argument& argument : arguments) {
+    if (argument.is_operand)
+      set(sizeof(Memory), argument.buffer ? &argument.buffer->memory : nullptr);
+    if (argument.buffer != nullptr) buffers.push_back(argument.buffer);
+    set(argument.bytes.size(), argument.bytes.data());
   }
   const size_t items = groups * kGroup;
-  stream->enqueue("clEnqueueNDRangeKernel", cl.EnqueueNDRangeKernel, function_, 1, nullptr, &items,
-                  &kGroup);
+  stream->enqueue("clEnqueueNDRangeKernel", buffers, cl.EnqueueNDRangeKernel, function, 1, nullptr,
+                  &items, &kGroup);
 }
 
 }  // namespace opencl

@@ -9,9 +9,20 @@ using namespace opencl;
 namespace {
 
 std::mutex streams_mutex;
+std::mutex submit_mutex;                     // It guards the buffers' last uses.
 auto& streams = *new std::set<MydevStream>;  // It is needed at exit.
 
 }  // namespace
+
+MydevBufferImpl::MydevBufferImpl(size_t size) {
+  Code code = 0;
+  memory = cl.CreateBuffer(context(), kReadWrite, size, nullptr, &code);
+  check(code, "clCreateBuffer");
+}
+
+MydevBufferImpl::~MydevBufferImpl() {
+  cl.ReleaseMemObject(memory);
+}
 
 MydevStreamImpl::MydevStreamImpl(MydevDevice device) {
   Code code = 0;
@@ -27,11 +38,23 @@ MydevStreamImpl::~MydevStreamImpl() {
   streams.erase(this);
 }
 
-Event MydevStreamImpl::submit(const char* name, const std::function<Code(RawEvent*)>& command) {
-  const std::lock_guard lock(mutex_);
+Event MydevStreamImpl::submit(const char* name, const Buffers& buffers,
+                              const std::function<Code(Queue, RawEvent*)>& command) {
+  const std::scoped_lock lock(submit_mutex, mutex_);
+  for (const MydevBuffer buffer : buffers) {
+    if (const RawEvent use = buffer->last_use.get();
+        use != nullptr && buffer->last_user != queue_) {
+      check(cl.EnqueueBarrierWithWaitList(queue_, 1, &use, nullptr),
+            "clEnqueueBarrierWithWaitList");
+    }
+  }
   RawEvent event = nullptr;
-  check(command(&event), name);
+  check(command(queue_, &event), name);
   last_ = Event(event, cl.ReleaseEvent);
+  for (const MydevBuffer buffer : buffers) {
+    buffer->last_user = queue_;
+    buffer->last_use = last_;
+  }
   // Until a flush, nothing has to start, and another queue that waits for this one may hang.
   check(cl.Flush(queue_), "clFlush");
   return last_;
@@ -40,8 +63,8 @@ Event MydevStreamImpl::submit(const char* name, const std::function<Code(RawEven
 void MydevStreamImpl::wait_for(const Event& event) {
   if (!event) return;
   const RawEvent awaited = event.get();
-  submit("clEnqueueBarrierWithWaitList", [&](RawEvent* barrier) {
-    return cl.EnqueueBarrierWithWaitList(queue_, 1, &awaited, barrier);
+  submit("clEnqueueBarrierWithWaitList", {}, [&](Queue queue, RawEvent* barrier) {
+    return cl.EnqueueBarrierWithWaitList(queue, 1, &awaited, barrier);
   });
 }
 
@@ -75,7 +98,7 @@ void MydevStreamImpl::finish() {
 
 void MydevEventImpl::record(MydevStream stream) {
   const std::lock_guard lock(mutex_);
-  marker_ = stream->enqueue("clEnqueueMarkerWithWaitList", cl.EnqueueMarkerWithWaitList);
+  marker_ = stream->enqueue("clEnqueueMarkerWithWaitList", {}, cl.EnqueueMarkerWithWaitList);
 }
 
 Event MydevEventImpl::latest() {

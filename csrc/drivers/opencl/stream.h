@@ -1,21 +1,41 @@
 // A stream is an in-order command queue, and an event is its latest marker.
+//
+// OpenCL leaves it undefined what happens when two queues use one buffer at once, even in different
+// places. So a command also waits for the last use of its buffers by another queue.
 #pragma once
 
 #include <deque>
 #include <functional>
 #include <mutex>
+#include <vector>
 
 #include "drivers/opencl/api.h"
 
+struct MydevBufferImpl {
+  explicit MydevBufferImpl(size_t size);
+  ~MydevBufferImpl();
+
+  opencl::Memory memory;
+  opencl::Queue last_user = nullptr;
+  opencl::Event last_use;
+};
+
 struct MydevStreamImpl {
+  using Buffers = std::vector<MydevBuffer>;
+
   explicit MydevStreamImpl(MydevDevice device);
   ~MydevStreamImpl();
 
-  // Queues function(queue, arguments..., no events to wait for), and returns its event.
+  // Queues command(queue, where to put its event), and returns that event.
+  opencl::Event submit(
+      const char* name, const Buffers& buffers,
+      const std::function<opencl::Code(opencl::Queue, opencl::RawEvent*)>& command);
+  // The same for function(queue, arguments..., no events to wait for).
   template <class Function, class... Arguments>
-  opencl::Event enqueue(const char* name, Function function, Arguments... arguments) {
-    return submit(name, [&](opencl::RawEvent* event) {
-      return function(queue_, arguments..., 0, nullptr, event);
+  opencl::Event enqueue(const char* name, const Buffers& buffers, Function function,
+                        Arguments... arguments) {
+    return submit(name, buffers, [&](opencl::Queue queue, opencl::RawEvent* event) {
+      return function(queue, arguments..., 0, nullptr, event);
     });
   }
   void wait_for(const opencl::Event& event);
@@ -28,8 +48,6 @@ struct MydevStreamImpl {
   void finish();
 
  private:
-  opencl::Event submit(const char* name, const std::function<opencl::Code(opencl::RawEvent*)>&);
-
   opencl::Queue queue_;
   std::mutex mutex_;
   opencl::Event last_;

@@ -11,7 +11,7 @@
 #include <cstring>
 #include <string>
 
-#include "drivers/starter/kernels.h"
+#include "kernels.h"
 
 using Clock = std::chrono::steady_clock;
 
@@ -43,8 +43,9 @@ const char* last_error() {
 }
 
 MydevStatus device_info(MydevDevice device, MydevDeviceInfo* info) {
-  std::snprintf(info->name, sizeof(info->name), "mydev starter %d", device);  // PORT
+  std::snprintf(info->name, sizeof(info->name), "starter %d", device);  // PORT
   info->total_memory = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  // PORT: change those of info->capabilities that do not hold, such as the dtypes.
   return MYDEV_OK;
 }
 
@@ -139,6 +140,10 @@ MydevKernel kernel_find(MydevDevice, const char* name, MydevDtype dtype) {
   return nullptr;
 }
 
+const char* kernel_name(size_t index) {
+  return index < kernels().size() ? kernels()[index].name : nullptr;
+}
+
 MydevStatus kernel_launch(MydevStream, MydevKernel kernel, const MydevOperand* operands, size_t,
                           const MydevScalar* scalars, size_t) {
   kernel->run(operands, scalars);  // PORT: queue it on the stream.
@@ -180,6 +185,10 @@ const MydevDriver kDriver = {
     .shutdown = nullptr,
     .buffer_wrap = nullptr,
     .kernel_accepts = nullptr,
+    .kernel_workspace = nullptr,
+    .kernel_name = kernel_name,
+    .event_create_untimed = nullptr,
+    .memory_free = nullptr,
 };
 
 }  // namespace

@@ -1,9 +1,10 @@
 // What a kernel of this driver is written with. relu.cpp is the example.
 #pragma once
 
-#include <list>
+#include <deque>
 
 #include "driver/mydev_driver.h"
+#include "driver/mydev_kernels.h"
 
 struct MydevBufferImpl {
   char* data;  // PORT: your runtime's handle or device address.
@@ -17,8 +18,8 @@ struct MydevKernelImpl {
 
 namespace starter {
 
-inline std::list<MydevKernelImpl>& kernels() {
-  static std::list<MydevKernelImpl> all;
+inline std::deque<MydevKernelImpl>& kernels() {
+  static std::deque<MydevKernelImpl> all;
   return all;
 }
 

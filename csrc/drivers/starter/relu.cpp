@@ -1,4 +1,4 @@
-#include "drivers/starter/kernels.h"
+#include "kernels.h"
 
 namespace starter {
 

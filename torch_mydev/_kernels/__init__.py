@@ -1,0 +1,1 @@
+"""The ways to run an op that are written in Python: a vendor's kernels, and decompositions."""

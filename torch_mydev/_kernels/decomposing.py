@@ -1,0 +1,235 @@
+"""Runs an op that has no kernel as other ops, where the driver has kernels for all of those.
+
+Note [Decompositions]
+The bridge asks here first. Only running a decomposition shows which ops it calls. So it is run, and
+if one of them would take the bridge too, the attempt ends, and the whole op takes the bridge. An
+attempt writes only at its end, so a failed one leaves no trace. Failures are remembered by all that
+decides them but the tensors' values. torch's Meta kernel then says whether the call was valid, and
+which strides its results have.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.utils._pytree import tree_leaves, tree_map
+
+from torch_mydev import _C
+from torch_mydev._kernels import attention, indexing, optimizers, random, reductions  # noqa: F401
+from torch_mydev._kernels.schemas import (
+    Op,
+    call,
+    find,
+    functional_form,
+    on_meta,
+    tensors_in,
+    written,
+)
+from torch_mydev._kernels.table import OURS, UNFIT
+
+_HALVES = (torch.float16, torch.bfloat16)
+_DEEPEST = 12
+_thread = threading.local()
+
+
+class _NoKernel(Exception):
+    """An op within an attempt would take the bridge."""
+
+
+@dataclass
+class _Known:
+    """Of one kind of call."""
+
+    failed: set[Callable[..., Any]] = field(default_factory=set)
+    shaped: dict[Callable[..., Any], Any] = field(default_factory=dict)  # The Meta results.
+
+
+def run(name: str, arguments: list[Any]) -> Any:
+    """The op's results, or NotImplemented."""
+    attempts: list[Hashable] = vars(_thread).setdefault("attempts", [])
+    results = NotImplemented
+    with torch._C.DisableTorchFunction():
+        tensors = tensors_in(arguments)
+        # Many decompositions end in the op that they started from.
+        attempt = (name, *((x.dtype, x.dim()) for x in tensors))
+        is_new = attempt not in attempts and len(attempts) < _DEEPEST
+        if is_new and name.startswith("aten::") and all(map(_is_plain, tensors)):
+            attempts.append(attempt)
+            try:
+                results = _decompose(find(name), arguments)
+            finally:
+                attempts.pop()
+    if results is NotImplemented and attempts:
+        raise _NoKernel(name)
+    return results
+
+
+def _is_plain(x: torch.Tensor) -> bool:
+    return x.layout == torch.strided and not (x.is_nested or x.is_conj() or x.is_neg())
+
+
+def _decompose(op: Op, arguments: list[Any]) -> Any:
+    known = _known(
+        op,
+        _describe(arguments),
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+    )
+    for way in _ways(op):
+        if way in known.failed:
+            continue
+        try:
+            results = call(way, op, arguments)
+        except (_NoKernel, TypeError):  # The second is for a dtype that the device lacks.
+            known.failed.add(way)
+            continue
+        except Exception:
+            # The bridge has torch's own words for a bad call. A failure of the device must show.
+            if _shapes(op, way, arguments) is not None:
+                raise
+            return NotImplemented
+        if results is NotImplemented:
+            continue
+        if (
+            op._schema.is_mutable
+            or torch.Tag.dynamic_output_shape in op.tags
+            or not tensors_in(results)
+        ):
+            return results
+        if way not in known.shaped:
+            known.shaped[way] = _shapes(op, way, arguments)
+        try:
+            return _conformed(results, known.shaped[way], arguments)
+        except _NoKernel:
+            known.failed.add(way)
+    return NotImplemented
+
+
+@functools.lru_cache(maxsize=4096)
+def _known(*kind_of_call: Hashable) -> _Known:
+    return _Known()
+
+
+def _describe(value: Any) -> Hashable:
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.shape, value.stride(), value.device
+    if isinstance(value, list):
+        return tuple(map(_describe, value))
+    return None if isinstance(value, torch.Generator) else (type(value), value)
+
+
+@functools.cache
+def _ways(op: Op) -> tuple[Callable[..., Any], ...]:
+    def ways() -> Iterator[Callable[..., Any]]:
+        is_random = torch.Tag.nondeterministic_seeded in op.tags
+        if op in OURS:
+            yield OURS[op]
+        if op.is_view or op.overloadpacket in UNFIT:
+            return
+        if op._schema.is_mutable:
+            if (functional := functional_form(op)) and not is_random:
+                yield functools.partial(_through_functional, op, functional)
+            return
+        # Pointwise kernels take any layout, and their halves are widened on the way to them.
+        if op.name() in _C.native_ops() and torch.Tag.pointwise not in op.tags and not is_random:
+            yield functools.partial(_in_usual_form, op)
+        if op in decomposition_table and op not in OURS and not is_random:
+            yield decomposition_table[op]
+
+    return tuple(ways())
+
+
+def _in_usual_form(op: Op, *args: Any, **kwargs: Any) -> Any:
+    """Kernels are most often written for contiguous tensors of float32."""
+
+    def usual(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            dtype = torch.float32 if value.dtype in _HALVES else value.dtype
+            return value.to(dtype, memory_format=torch.contiguous_format).contiguous()
+        return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
+
+    given = tensors_in((args, kwargs))
+    floats = {x.dtype for x in given if x.is_floating_point()}
+    # Widening would hide that the dtypes differ, which is mostly an error.
+    if len(floats) > 1 and "attention" not in op.name():
+        return NotImplemented
+    if all(x.dtype not in _HALVES and x.is_contiguous() for x in given):
+        return NotImplemented
+    return op(*tree_map(usual, args), **tree_map(usual, kwargs))
+
+
+def _through_functional(op: Op, functional: Op, *args: Any, **kwargs: Any) -> Any:
+    arguments = [*args, *kwargs.values()]
+    targets, inputs = written(op, arguments), arguments[: len(functional._schema.arguments)]
+    others = [x for x in tensors_in(inputs) if all(x is not target for target in targets)]
+    is_out = len(inputs) < len(arguments)
+    # The CPU's kernels have rules of their own for a target that overlaps an input.
+    if any(
+        _overlap(x, target)
+        for x in (tensors_in(inputs) if is_out else others)
+        for target in targets
+    ):
+        return NotImplemented
+    if len(targets) != len(op._schema.returns):
+        return NotImplemented
+    try:
+        results = call(functional, functional, inputs)
+    except _NoKernel:  # torch may build that form from this one.
+        results = _decompose(functional, inputs)
+    results = tensors_in(results)
+    if len(results) != len(targets) or not all(
+        (target.dtype, target.device) == (result.dtype, result.device)
+        and (target.shape == result.shape or (is_out and target.numel() == 0))
+        for target, result in zip(targets, results, strict=True)
+    ):
+        return NotImplemented
+    for target, result in zip(targets, results, strict=True):
+        if target.shape != result.shape:
+            target.resize_(result.shape)
+            if torch.ops.aten.is_non_overlapping_and_dense(result):
+                target.as_strided_(result.shape, result.stride())
+        target.copy_(result)
+    return targets[0] if len(targets) == 1 else tuple(targets)
+
+
+def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return bool(torch._C._is_alias_of(a, b))
+
+
+def _shapes(op: Op, way: Callable[..., Any], arguments: list[Any]) -> Any:
+    """The results on Meta. None if the call is invalid, or not one that this way is made for."""
+    try:
+        if way is decomposition_table.get(op):
+            call(way, op, on_meta(arguments))
+        return call(op, op, on_meta(arguments))
+    except Exception:
+        return None
+
+
+def _conformed(results: Any, shaped: Any, arguments: list[Any]) -> Any:
+    """The results with the strides and dtypes of the Meta ones, and on memory of their own."""
+    taken, wanted = tensors_in(arguments), tree_leaves(shaped)
+    if shaped is None or len(wanted) != len(tree_leaves(results)):
+        raise _NoKernel
+
+    def conform(result: Any) -> Any:
+        like = wanted.pop(0)
+        if result is None or like is None:
+            return None
+        is_widened = result.dtype == torch.float32 and like.dtype in _HALVES
+        if result.shape != like.shape or not (result.dtype == like.dtype or is_widened):
+            raise _NoKernel
+        size = result.numel() * result.itemsize
+        is_own = result.untyped_storage().nbytes() == size and not any(
+            _overlap(result, x) for x in taken
+        )
+        if is_widened or result.stride() != like.stride() or not is_own:
+            result = torch.empty_like(like, device=result.device).copy_(result)
+        taken.append(result)
+        return result
+
+    return tree_map(conform, results)

@@ -1,0 +1,114 @@
+"""Gives the runtime a vendor's kernels and the decompositions, just before it registers its ops."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from torch_mydev import _backend
+from torch_mydev._kernels import schemas
+from torch_mydev._kernels.schemas import Op
+
+_Function = Callable[..., Any]
+_in_python: dict[Op, tuple[_Function, _Function | None]] = {}
+# csrc/ops registers these whatever the driver has, since they make memory or move it.
+_THE_RUNTIMES = """empty empty_strided resize_ set_ is_set_to _lazy_clone record_stream _copy_from
+    _local_scalar_dense _has_compatible_shallow_copy_type _fused_sdp_choice""".split()
+
+
+def add(op: Op, forward: _Function, backward: _Function | None) -> None:
+    """Raises ValueError or RuntimeError, so that activation can't fail halfway."""
+    if _backend.is_active:
+        raise RuntimeError(
+            f"the kernel for {op.name()} comes too late: import it before activate()"
+        )
+    _check(op)
+    if op in _in_python:
+        raise ValueError(f"{op.name()} has a kernel in Python already")
+    if backward and not _is_composite(op):
+        raise ValueError(
+            f"{op.name()} has torch's derivative formula, so it takes no backward; "
+            "give the ops of that formula kernels instead"
+        )
+    kinds = [str(x.type) for x in op._schema.arguments]
+    if backward and (
+        any(x.alias_info for x in op._schema.arguments)
+        or any("List" in kind and "Tensor" in kind for kind in kinds)
+        or any(str(x.type) != "Tensor" for x in op._schema.returns)
+    ):
+        raise ValueError(
+            f"{op.name()} has a write, a list of tensors or a result that is no tensor, "
+            "so it takes no backward"
+        )
+    _in_python[op] = forward, backward
+
+
+def install() -> None:
+    """Raises ValueError for a kernel of the driver that is named for no op."""
+    from torch_mydev import _C
+    from torch_mydev._kernels import by_name
+
+    ways: dict[Op, list[_Function]] = {
+        op: [functools.partial(schemas.call, forward, op)]
+        for op, (forward, _) in _in_python.items()
+    }
+    for name in sorted({name for name in _C.kernel_names() if name.startswith("aten::")}):
+        try:
+            _check(op := schemas.find(name))
+        except ValueError as error:
+            raise ValueError(
+                f"the driver {_C.driver_name()} has a kernel {name}: {error}"
+            ) from None
+        ways.setdefault(op, []).append(functools.partial(by_name.run, name, op))
+    for op, functions in ways.items():
+        backward = _in_python.get(op, (None, None))[1]
+        _C.add_kernel(
+            op._schema.name,
+            op._schema.overload_name,
+            functools.partial(_first_to_accept, functions),
+            backward and functools.partial(_differentiate, backward, op),
+        )
+
+    # A driver of version 1.0 keeps the ways that it was tested with.
+    if _C.driver_version() >= (1, 1) and not all(map(_C.is_cpu, range(_C.device_count()))):
+        from torch_mydev._kernels import decomposing
+
+        _C.decompose_with(decomposing.run)
+
+
+def _check(op: Op) -> None:
+    if op.is_view or op.overloadpacket.__name__ in _THE_RUNTIMES:
+        raise ValueError(
+            f"{op.name()} computes nothing: views, allocation and transfers take no kernel"
+        )
+
+
+def _is_composite(op: Op) -> bool:
+    keys = torch._C.DispatchKey
+    return op.has_kernel_for_dispatch_key(
+        keys.CompositeImplicitAutograd
+    ) and not op.has_kernel_for_dispatch_key(keys.CPU)
+
+
+def _first_to_accept(functions: list[_Function], arguments: list[Any]) -> Any:
+    with torch._C.DisableTorchFunction():
+        for function in functions:
+            if (results := function(arguments)) is not NotImplemented:
+                return results
+    return NotImplemented
+
+
+def _differentiate(
+    backward: _Function, op: Op, grads: list[torch.Tensor], arguments: list[Any]
+) -> Any:
+    with torch._C.DisableTorchFunction():
+        results = schemas.call(functools.partial(backward, *grads), op, arguments)
+    if results is NotImplemented:
+        return results
+    results = results if isinstance(results, tuple | list) else [results]
+    if len(results) != (count := sum("Tensor" in str(x.type) for x in op._schema.arguments)):
+        raise TypeError(
+            f"the backward of {op.name()} gave {len(results)} gradients for {count} tensor arguments"
+        )
+    return results
