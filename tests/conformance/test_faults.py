@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from support import run_python
+from support import ROOT, run_python
 from support.conformance import BACKENDS, conformance
 
 CAUGHT = {
@@ -104,7 +104,7 @@ def test_status_progress_and_files(outcome, folder):
 )
 def test_script_reproduces_the_failure(outcome, folder, case, status, words):
     script = outcome[1][case]["script"]
-    process = run_python(script, check=False, cwd=folder, PYTHONPATH=BACKENDS)
+    process = run_python(script, check=False, cwd=folder, PYTHONPATH=f"{BACKENDS}:{ROOT}")
     assert process.returncode == status
     assert words in process.stderr
 

@@ -61,13 +61,13 @@ def names(page):
 def test_grid_has_a_row_an_entry_and_a_column_a_dtype(page):
     assert "2 of 7 cases pass (28.57%)" in find(page, "#summary").text
     assert grid(page) == [
-        ["8 shown", "int64", "bfloat16", "float32", "any"],
-        ["ops/add", "✓", "✗", "✓", ""],
-        ["ops/mm", "", "", "U", ""],
-        ["ops/sort", "", "", "E", ""],
-        ["modules/nn.LSTM", "", "", "C", ""],
-        ["optim/Adam", "", "", "T", ""],
-        ["runtime/devices.two_devices", "", "", "", "\N{EN DASH}"],
+        ["9 shown", "int64", "bfloat16", "float32", "float64", "any"],
+        ["ops/add", "✓", "✗", "✓", "", ""],
+        ["ops/mm", "", "", "U", "D", ""],
+        ["ops/sort", "", "", "E", "", ""],
+        ["modules/nn.LSTM", "", "", "C", "", ""],
+        ["optim/Adam", "", "", "T", "", ""],
+        ["runtime/devices.two_devices", "", "", "", "", "\N{EN DASH}"],
     ]
 
 
@@ -89,6 +89,11 @@ def test_filters_combine(page):
     assert names(page) == ["ops/mm", "ops/sort"]
     find(page, "#new").click()
     assert names(page) == ["ops/sort"]
+
+
+def test_a_declared_case_is_no_failure(page):
+    find(page, "#new").click()
+    assert page.find_elements(By.CSS_SELECTOR, "td .declared") == []
 
 
 def test_pointing_at_the_longest_row_moves_no_cell(page):

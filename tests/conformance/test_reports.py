@@ -17,13 +17,16 @@ WRONG = REPORT.results[2]
 
 def test_json_holds_every_result_and_its_version():
     data = json.loads(TEXT)
-    assert (data["format"], data["version"]) == ("torch-mydev conformance", 1)
+    assert (data["format"], data["version"]) == ("torch-mydev conformance", 2)
     assert list(map(Result.from_json, data["results"])) == REPORT.results
-    assert (data["counts"]["pass"], sum(data["counts"].values())) == (2, 8)
+    assert (data["counts"]["pass"], sum(data["counts"].values())) == (2, 9)
 
 
-def test_a_stored_report_of_version_1_opens():
-    baseline = read_baseline(Path(__file__).with_name("report_v1.json"))
+@pytest.mark.parametrize(("version", "cases"), [(1, 8), (2, 9)])
+def test_a_stored_report_opens_whole(version, cases):
+    baseline = read_baseline(Path(__file__).with_name(f"report_v{version}.json"))
+    assert baseline.fields["version"] == version
+    assert list(map(Result.from_json, baseline.entries.values())) == REPORT.results[:cases]
     assert [result.failed for result in REPORT.results] == list(map(baseline.knows, REPORT.results))
 
 
@@ -41,7 +44,7 @@ def test_baseline_as_other_tools_save_it(tmp_path, encoding):
         (TEXT[:200], "is not JSON"),
         pytest.param("[" * 5000, "nested too deeply", id="deep"),
         ("[]", "make one with --json"),
-        (TEXT.replace('"version": 1', '"version": 2'), "its version is 2"),
+        (TEXT.replace('"version": 2', '"version": 3'), "its version is 3.*versions 1 and 2"),
         (TEXT.replace('"results"', '"cases"'), 'no list of "results"'),
         (TEXT.replace('"verdict": "wrong"', '"verdict": "bad"'), "ops/add/bfloat16 is 'bad'"),
         (TEXT.replace("ops/mm/float32", "mm"), '"mm" is not a case'),
@@ -59,6 +62,7 @@ def test_an_update_changes_only_what_the_run_has_shown(tmp_path, quick):
         "ops/add/bfloat16": "wrong",  # It still is.
         "ops/not_run/float32": "wrong",
         "runtime/devices.two_devices/any": "crash",  # It is skipped.
+        "ops/mm/float64": "wrong",  # It is declared, so it has not run.
         "ops/add/int64": "wrong",  # It passes, which in a quick run proves little.
         "ops/mm/float32": "crash",  # It fails in another way.
     }
@@ -67,8 +71,9 @@ def test_an_update_changes_only_what_the_run_has_shown(tmp_path, quick):
     (tmp_path / "old.json").write_text(json.dumps(fields))
     report = dataclasses.replace(REPORT, quick=quick)
     new = json.loads(json_report.render_update(report, read_baseline(tmp_path / "old.json")))
-    assert [entry for entry in old if entry in new["results"]] == old[: 4 if quick else 3]
-    assert (new["owner"], len(new["results"]), sum(new["counts"].values())) == ("us", 9, 9)
+    assert [entry for entry in old if entry in new["results"]] == old[: 5 if quick else 4]
+    assert (new["owner"], len(new["results"]), sum(new["counts"].values())) == ("us", 10, 10)
+    assert new["version"] == 2
 
 
 def test_each_form_knows_its_own_files_and_no_others():
@@ -89,7 +94,8 @@ def test_summary_counts_known_failures_in_the_rate():
     fixed = Result(Case.parse("ops/add/int64"), "wrong")
     lines = terminal.render(REPORT, Baseline({WRONG.case: WRONG, fixed.case: fixed})).splitlines()
     assert lines[0] == "crash: modules/nn.LSTM/float32 (values, sample 2)"
-    assert lines[-3].split() == ["all", "2", "1", "1", "1", "1", "1", "1", "28.57%"]
+    assert lines[-8].split()[-3:] == ["declared", "skipped", "rate"]
+    assert lines[-3].split() == ["all", "2", "1", "1", "1", "1", "1", "1", "1", "28.57%"]
     assert lines[-2:] == ["against the baseline: 4 new, 1 known, 1 fixed", "fixed: ops/add/int64"]
 
 
@@ -100,7 +106,9 @@ def test_one_failure_in_many_is_not_100_percent():
 def test_junit_is_well_formed_whatever_the_messages_hold():
     root = ElementTree.fromstring(junit.render(REPORT, Baseline({WRONG.case: WRONG})).encode())
     totals = {name: int(root.get(name)) for name in ("tests", "failures", "errors", "skipped")}
-    assert totals == {"tests": 8, "failures": 1, "errors": 3, "skipped": 2}
+    assert totals == {"tests": 9, "failures": 1, "errors": 3, "skipped": 3}
+    (declared,) = root.findall(".//skipped[@type='declared']")
+    assert declared.get("message") == "declared: toy:0 lacks float64"
     error = root.find("testsuite[@name='ops']/testcase[@name='sort/float32']/error")
     assert "</script><!-- <img src=x" in error.text
     assert error.text.endswith("print(1)\n")

@@ -37,5 +37,6 @@ def example_report():
         failure("modules/nn.LSTM/float32", "crash", "the worker got SIGSEGV"),
         failure("optim/Adam/float32", "timeout", "a step took longer than --timeout"),
         Result(Case.parse("runtime/devices.two_devices/any"), "skipped", message="needs two"),
+        Result(Case.parse("ops/mm/float64"), "declared", message="toy:0 lacks float64"),
     ]
     return Report("toy:0", "toy", "2.13.0", False, 3.0, results)

@@ -12,7 +12,7 @@ def reproduce(case: str, device: str | torch.device, sample: int | None = None) 
     """Runs one case of a report, such as "ops/add/float32", in this process.
 
     `sample` narrows it to one input. Raises what the device raises, AssertionError if the device is
-    wrong, and unittest.SkipTest if nothing could be compared.
+    wrong, and unittest.SkipTest if nothing could be compared, as when the device lacks the dtype.
     """
     from torch_mydev.conformance import _suites
     from torch_mydev.conformance._judging.run import Run

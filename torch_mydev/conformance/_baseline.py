@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch_mydev.conformance._results import FORMAT, VERDICTS, VERSION, Case, Result
+from torch_mydev.conformance._results import FORMAT, READABLE_VERSIONS, VERDICTS, Case, Result
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,10 @@ def verdict_of(entry: dict[str, Any]) -> str:
 def _results_in(report: Any) -> list[Result]:
     if not isinstance(report, dict) or report.get("format") != FORMAT:
         raise ValueError(f'it lacks "format": "{FORMAT}"; make one with --json')
-    if report.get("version") != VERSION:
+    if report.get("version") not in READABLE_VERSIONS:
         raise ValueError(
-            f"its version is {report.get('version')!r}, and this release reads version {VERSION}"
+            f"its version is {report.get('version')!r}, and this release reads versions "
+            + " and ".join(map(str, READABLE_VERSIONS))
         )
     if not isinstance(report.get("results"), list):
         raise ValueError('it has no list of "results"')

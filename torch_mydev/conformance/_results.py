@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 
 SUITES = ("ops", "modules", "optim", "runtime")
 FAILURES = ("wrong", "unsupported", "error", "crash", "timeout")
-VERDICTS = ("pass", *FAILURES, "skipped")
+UNGRADED = ("declared", "skipped")
+VERDICTS = ("pass", *FAILURES, *UNGRADED)
 ANY_DTYPE = "any"  # For cases that choose their own dtypes.
 
 FORMAT = "torch-mydev conformance"
-VERSION = 1
+VERSION = 2  # Version 1 is the same, without the verdict "declared".
+READABLE_VERSIONS = (1, VERSION)
 
 
 class Case(NamedTuple):
@@ -86,7 +88,7 @@ def count(results: Iterable[Result]) -> dict[str, int]:
 
 
 def rate(results: Iterable[Result]) -> str:
-    """The passes among the cases not skipped. It rounds down, so 100.00% means all."""
+    """The passes among the cases that were graded. It rounds down, so 100.00% means all."""
     counts = count(results)
-    judged = sum(counts.values()) - counts["skipped"]
+    judged = sum(counts.values()) - sum(counts[verdict] for verdict in UNGRADED)
     return f"{counts['pass'] * 10000 // judged / 100:.2f}%" if judged else "-"

@@ -14,6 +14,12 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
+def dtypes_in(tree: Any) -> set[torch.dtype]:
+    """Of its tensors. Sparse and nested ones count for int64 too, for their indices."""
+    tensors = tensors_in(tree)
+    return {t.dtype for t in tensors} | {torch.int64 for t in tensors if not is_dense(t)}
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and not tensor.is_nested
 
@@ -52,6 +58,7 @@ class Mover:
         source: str = "cpu",
     ) -> None:
         self.device = device
+        self.dtypes: set[torch.dtype] = set()  # Of all that it has moved.
         self._widen = widen
         self._nudges = None if nudge is None else torch.Generator().manual_seed(nudge)
         self._source = source
@@ -63,6 +70,7 @@ class Mover:
         return tree_map(self._move, tree, is_leaf=lambda node: isinstance(node, PackedSequence))
 
     def dtype(self, dtype: torch.dtype) -> torch.dtype:
+        self.dtypes.add(dtype)
         return widest(dtype) if self._widen else dtype
 
     def copies_in(self, tree: Any) -> list[torch.Tensor]:
@@ -85,6 +93,7 @@ class Mover:
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         if not is_dense(tensor):
+            self.dtypes |= dtypes_in(tensor)
             return self._to(tensor)
         if tensor.is_conj():
             return self._copy(tensor.conj()).conj().detach()

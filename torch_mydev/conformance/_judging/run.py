@@ -9,6 +9,8 @@ from unittest import SkipTest
 
 import torch
 
+from torch_mydev.conformance._judging.describing import dtype_name
+
 T = TypeVar("T")
 
 # A quick run spreads a few samples over an entry's first, since the very first are often empty.
@@ -24,6 +26,10 @@ _UNSUPPORTED = re.compile(
 
 class Wrong(AssertionError):
     """The device did something else than it should."""
+
+
+class Declared(SkipTest):
+    """Nothing could be compared without a dtype that the device declares it lacks."""
 
 
 def means_unsupported(error: BaseException) -> bool:
@@ -53,6 +59,8 @@ class Run:
         self.sample: int | None = None
         self.description = ""
         self.why_nothing_compared = "it has no samples"
+        self.lacking: frozenset[torch.dtype] = frozenset()  # See Note [Declared dtypes].
+        self.missed: set[torch.dtype] = set()  # Those of them for which something was left out.
         self._quick = quick
         self._only_sample = only_sample
         self._on_step = on_step
@@ -79,6 +87,20 @@ class Run:
 
     def cpu_refused(self, error: BaseException) -> None:
         self.why_nothing_compared = f"the CPU can't run it ({first_line(error)})"
+
+    def leaves_out(self, *needed: torch.dtype) -> bool:
+        """Whether the device lacks any of these dtypes. If so, the result will name them."""
+        missed = self.lacking.intersection(needed)
+        self.missed |= missed
+        return bool(missed)
+
+    def require(self, *needed: torch.dtype) -> None:
+        if self.leaves_out(*needed):
+            raise Declared(self.why_left_out)
+
+    @property
+    def why_left_out(self) -> str:
+        return f"{self.device} lacks {', '.join(sorted(map(dtype_name, self.missed)))}"
 
     def synchronize(self) -> None:
         if self.device.type != "cpu":
@@ -108,7 +130,9 @@ class Run:
 
     def finish(self) -> None:
         if self.compared == 0:
-            raise SkipTest(self.why_nothing_compared)
+            raise (
+                Declared(self.why_left_out) if self.missed else SkipTest(self.why_nothing_compared)
+            )
 
 
 def _with_index(device: torch.device) -> torch.device:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torch_mydev.conformance._judging import randomness, snapshots
+from torch_mydev.conformance._judging import lacking, randomness, snapshots
 from torch_mydev.conformance._judging.moving import Mover
 from torch_mydev.conformance._judging.run import Run, Wrong
 from torch_mydev.conformance._judging.snapshots import Snapshot
@@ -54,6 +54,7 @@ class Kind(enum.Enum):
     """What a trial turned out to be, on the CPU."""
 
     REFUSED = enum.auto()
+    DECLARED = enum.auto()  # It needs a dtype that the device lacks.
     RANDOM = enum.auto()
     DETERMINED = enum.auto()
 
@@ -65,26 +66,39 @@ def compare(run: Run, trial: Trial, rules: Rules, variant: str | None = None) ->
     """
     run.step("cpu")
     state = torch.get_rng_state()
-    expected = _on_cpu(trial, on_error=run.cpu_refused)
+    move = Mover(_CPU)
+    expected = _taken(trial(move), on_error=run.cpu_refused)
     if not expected:
         return Kind.REFUSED
+    results = [s.traits["dtype"] for taken in expected.values() for s in taken if s.device]
+    if run.leaves_out(*move.dtypes, *results):
+        return Kind.DECLARED
     is_random = not torch.equal(state, torch.get_rng_state())
 
     outcomes, references = trial(Mover(run.device)), _References(trial, expected)
+    done = 0
     for name, theirs in expected.items():
         run.step(variant or name)
-        ours = snapshots.take(next(outcomes)[1])
+        try:
+            ours = snapshots.take(next(outcomes)[1])
+        except Exception as error:
+            if not lacking.excuses(run, error, functools.partial(_dtypes_made, trial, done)):
+                raise
+            if done == 0:
+                return Kind.DECLARED
+            break
         fault = _trait_fault(ours, theirs, run.device)
         if not fault and not is_random and not rules.values_are_undefined:
             fault = _value_fault(ours, theirs, rules, functools.partial(references.of, name))
         if fault:
             raise Wrong(f"{name}: {fault}" if variant else fault)
         run.compared += bool(theirs)
+        done += 1
     if not is_random:
         return Kind.DETERMINED
 
-    on_device = functools.partial(_draw, trial, run.device, len(expected))
-    on_cpu = functools.partial(_draw, trial, _CPU, len(expected))
+    on_device = functools.partial(_draw, trial, run.device, done)
+    on_cpu = functools.partial(_draw, trial, _CPU, done)
     run.step(variant or "seeding")
     if fault := randomness.seeding_fault(on_device, rules.override):
         raise Wrong(fault)
@@ -151,12 +165,22 @@ class _References:
                 return
 
 
-def _on_cpu(
-    trial: Trial, on_error: Callable[[Exception], None] | None = None, **options: Any
-) -> Taken:
+def _dtypes_made(trial: Trial, index: int) -> set[torch.dtype]:
+    """By the CPU, between the outcome of that index and the one before."""
+    outcomes = trial(Mover(_CPU))
+    for _ in range(index):
+        next(outcomes)
+    return lacking.dtypes_made_by(lambda: next(outcomes))
+
+
+def _on_cpu(trial: Trial, **options: Any) -> Taken:
+    return _taken(trial(Mover(_CPU, **options)))
+
+
+def _taken(outcomes: Outcomes, on_error: Callable[[Exception], None] | None = None) -> Taken:
     taken = {}
     try:
-        for name, outcome in trial(Mover(_CPU, **options)):
+        for name, outcome in outcomes:
             taken[name] = snapshots.take(outcome)
     except Exception as error:
         if on_error is not None:

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import Any
 
 from torch_mydev.conformance._baseline import Baseline, verdict_of
-from torch_mydev.conformance._results import FORMAT, VERDICTS, Report
+from torch_mydev.conformance._results import FORMAT, UNGRADED, VERDICTS, Report
 
 
 def render(report: Report, baseline: Baseline) -> str:
@@ -18,7 +18,7 @@ def render_update(report: Report, old: Baseline) -> str:
     is_shallower = report.quick and not old.fields.get("quick")
     entries = old.entries
     for result in report.results:
-        is_unproven = result.verdict == "skipped" or (is_shallower and old.is_fixed(result))
+        is_unproven = result.verdict in UNGRADED or (is_shallower and old.is_fixed(result))
         if result.case not in entries or not (is_unproven or old.knows(result)):
             entries[result.case] = result.to_json()
     verdicts = Counter(map(verdict_of, entries.values()))

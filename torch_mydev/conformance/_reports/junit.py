@@ -41,6 +41,8 @@ def _testcase(result: Result, baseline: Baseline) -> ElementTree.Element:
     message = result.message or ""
     if result.verdict == "skipped":
         ElementTree.SubElement(testcase, "skipped", message=message)
+    elif result.verdict == "declared":  # JUnit has no other element for a test that did not run.
+        ElementTree.SubElement(testcase, "skipped", type="declared", message=f"declared: {message}")
     elif result.failed:
         summary = f"{result.verdict} ({place(result)}): {message.partition(chr(10))[0]}"
         if baseline.knows(result):

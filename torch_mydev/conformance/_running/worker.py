@@ -20,7 +20,8 @@ from unittest import SkipTest
 import torch
 
 from torch_mydev.conformance import _suites
-from torch_mydev.conformance._judging.run import Run, Wrong, first_line, means_unsupported
+from torch_mydev.conformance._judging.lacking import lacking_on
+from torch_mydev.conformance._judging.run import Declared, Run, Wrong, first_line, means_unsupported
 from torch_mydev.conformance._results import Case
 
 _LONGEST_MESSAGE = 4000
@@ -64,8 +65,11 @@ class _Worker:
         try:
             _suites.check(case, run)
             answer: dict[str, Any] = {"verdict": "pass"}
+            if run.missed:
+                answer["message"] = f"some of it is left out, since {run.why_left_out}"
         except SkipTest as reason:
-            answer = {"verdict": "skipped", "message": str(reason)}
+            verdict = "declared" if isinstance(reason, Declared) else "skipped"
+            answer = {"verdict": verdict, "message": str(reason)}
         except Exception as error:
             verdict, message = _verdict_of(error)
             answer = {"verdict": verdict, "message": message[:_LONGEST_MESSAGE], **_place(run)}
@@ -80,7 +84,7 @@ class _Worker:
     def _device_works(self) -> bool:
         """On some devices, one failed kernel fails all that follow."""
         try:
-            return torch.ones(2).to(self._device).cpu().tolist() == [1, 1]
+            return _round_trip(self._device).tolist() == [1, 1]
         except Exception:
             return False
 
@@ -103,11 +107,18 @@ def _find_device(name: str | None) -> torch.device:
         device = torch.device(name) if name else torch.accelerator.current_accelerator()
         if device is None:
             sys.exit("the module registered no accelerator; name the device with --device")
-        torch.zeros(1).to(device).cpu()
+        _round_trip(device)
     except Exception as error:
         hint = "name the package that registers it with --module"
         sys.exit(f"can't copy a tensor to the device and back ({first_line(error)}); {hint}")
     return Run(device).device
+
+
+def _round_trip(device: torch.device) -> torch.Tensor:
+    lacking = lacking_on(device)
+    usual = (torch.float32, torch.float16, torch.bfloat16, torch.int32, torch.int8, torch.uint8)
+    dtype = next((dtype for dtype in usual if dtype not in lacking), torch.float32)
+    return torch.ones(2, dtype=dtype).to(device).cpu()
 
 
 def _place(run: Run) -> dict[str, Any]:

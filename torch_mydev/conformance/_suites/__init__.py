@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from torch_mydev.conformance._judging.describing import dtype_name
+from torch_mydev.conformance._judging.lacking import lacking_on
 from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._results import ANY_DTYPE, Case
 
@@ -39,6 +40,11 @@ def check(case: Case, run: Run) -> None:
     entry = entries_of(case.suite).get(case.name)
     if entry is None or case.dtype not in _dtype_names(entry):
         raise ValueError(f"there is no case {case} in torch {torch.__version__}")
+    run.lacking = lacking_on(run.device)
+    dtype = None
+    if entry.dtypes is not None:
+        dtype = getattr(torch, case.dtype)
+        run.require(dtype)
     torch.manual_seed(0)
     # cuDNN rounds float32 to TF32 unless it is told not to.
     exact = torch.backends.cudnn.flags(torch.backends.cudnn.enabled, allow_tf32=False)
@@ -47,7 +53,7 @@ def check(case: Case, run: Run) -> None:
         exact if run.device.type == "cuda" else contextlib.nullcontext(),
     ):
         warnings.simplefilter("ignore")
-        entry.check(run, getattr(torch, case.dtype) if entry.dtypes is not None else None)
+        entry.check(run, dtype)
     run.finish()
 
 

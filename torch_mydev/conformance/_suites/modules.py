@@ -24,7 +24,7 @@ from torch_mydev.conformance._judging.trials import (
     compare_non_contiguous,
 )
 from torch_mydev.conformance._suites import Entry
-from torch_mydev.conformance._suites.errors import check_error
+from torch_mydev.conformance._suites.errors import check_error, made_for_device
 
 # The database lists these for few modules, but the CPU runs most modules in them.
 _HALF = (torch.float16, torch.bfloat16)
@@ -55,7 +55,7 @@ def _check_module(info: ModuleInfo, run: Run, dtype: torch.dtype) -> None:
             run.cpu_refused(error)
             continue
         plain = functools.partial(_forward_and_backward, module, given)
-        if compare(run, plain, rules) == Kind.REFUSED:
+        if compare(run, plain, rules) in (Kind.REFUSED, Kind.DECLARED):
             continue
         is_packed = any(isinstance(argument, PackedSequence) for argument in given[0])
         for lay_out in [] if is_packed else layouts_for(given):
@@ -115,8 +115,12 @@ def _check_errors(info: ModuleInfo, run: Run, dtype: None) -> None:
         module = info.module_cls(*constructor[0], **constructor[1])
         module.to(device)(*forward[0], **forward[1])
 
-    errors = info.module_error_inputs_func(
-        info, device=str(run.device), dtype=torch.float32, requires_grad=False, training=True
+    run.require(torch.float32)
+    errors = made_for_device(
+        run,
+        lambda: info.module_error_inputs_func(
+            info, device=str(run.device), dtype=torch.float32, requires_grad=False, training=True
+        ),
     )
     # A constructor's errors are the same on every device.
     errors = [error for error in errors if error.error_on == ModuleErrorEnum.FORWARD_ERROR]

@@ -33,7 +33,7 @@ from torch_mydev.conformance._judging.trials import (
     compare_non_contiguous,
 )
 from torch_mydev.conformance._suites import Entry
-from torch_mydev.conformance._suites.errors import check_error
+from torch_mydev.conformance._suites.errors import check_error, made_for_device
 from torch_mydev.conformance._suites.op_freedoms import invariant_of
 from torch_mydev.conformance._suites.op_samples import Samples, arguments, layouts_of, transformed
 
@@ -86,9 +86,11 @@ def _check_sample(op: OpInfo, sample: SampleInput, dense: bool, rules: Rules, ru
         op = invariant
         plain = functools.partial(_call, op, sample, None)
         kind = compare(run, plain, rules)
+        if kind == Kind.DECLARED:  # Nothing has shown the answer to be another right one.
+            raise
     number = run.sample or 0
     # Judging a distribution takes dozens of calls.
-    if kind == Kind.REFUSED or (kind == Kind.RANDOM and number % 5 != 0):
+    if kind in (Kind.REFUSED, Kind.DECLARED) or (kind == Kind.RANDOM and number % 5 != 0):
         return
 
     number += 2 * (kind == Kind.RANDOM)  # So that each choice below is taken in turn.
@@ -186,7 +188,7 @@ def _out_for(op: OpInfo, sample: SampleInput, make_out: LayOut) -> Any:
 def _check_errors(op: OpInfo, run: Run, dtype: None) -> None:
     set_rng_seed(0)
     # They are made for the device, since the database asks less of accelerators than of the CPU.
-    errors = op.error_inputs_func(op, str(run.device))
+    errors = made_for_device(run, lambda: op.error_inputs_func(op, str(run.device)))
     for error in run.samples(errors, lambda error: _describe(error.sample_input)):
         given = arguments(error.sample_input)
         check_error(run, error, given, lambda first, args, kwargs: op(first, *args, **kwargs))

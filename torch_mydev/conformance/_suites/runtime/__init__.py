@@ -34,9 +34,17 @@ def entries() -> dict[str, Entry]:
 
 
 def check(
-    dtypes: Iterable[torch.dtype] | None = None, *, accelerator_only: bool = True
+    dtypes: Iterable[torch.dtype] | None = None,
+    *,
+    accelerator_only: bool = True,
+    needs: Iterable[torch.dtype] | None = None,
 ) -> Callable[[Check], Check]:
-    """Registers function(run), or function(run, dtype), under its module's name and its own."""
+    """Registers function(run), or function(run, dtype), under its module's name and its own.
+
+    `needs` are the dtypes that it puts on the device besides its own; float32 if it has none.
+    """
+    if needs is None:
+        needs = [torch.float32] if dtypes is None else []
 
     def register(function: Check) -> Check:
         topic = function.__module__.rpartition(".")[2]
@@ -44,6 +52,7 @@ def check(
         def run_check(run: Run, dtype: torch.dtype | None) -> None:
             if accelerator_only and run.device.type == "cpu":
                 raise SkipTest("the CPU is not an accelerator")
+            run.require(*needs)
             run.step(topic)
             function(run) if dtype is None else function(run, dtype)
 

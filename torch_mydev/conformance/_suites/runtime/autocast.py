@@ -39,7 +39,7 @@ def _autocast(run: Run, dtype: torch.dtype) -> Iterator[None]:
         yield
 
 
-@check(_LOWER)
+@check(_LOWER, needs=[torch.float32])
 def lowers_products(run: Run, dtype: torch.dtype) -> None:
     host = counting(torch.float32, 1, 4, 4)
     there = host.to(run.device)
@@ -49,7 +49,7 @@ def lowers_products(run: Run, dtype: torch.dtype) -> None:
         expect_same(run, "a product under autocast", result, op(host, host).to(dtype), exact=False)
 
 
-@check(_LOWER)
+@check(_LOWER, needs=[torch.float32])
 def widens_the_fragile(run: Run, dtype: torch.dtype) -> None:
     host = counting(torch.float32, 4, 4)
     there = host.to(run.device, dtype)
@@ -59,7 +59,7 @@ def widens_the_fragile(run: Run, dtype: torch.dtype) -> None:
         expect_same(run, f"{name} under autocast", result, op(host), exact=False)
 
 
-@check(_LOWER)
+@check(_LOWER, needs=[torch.float32])
 def leaves_the_rest(run: Run, dtype: torch.dtype) -> None:
     host = counting(torch.float32, 4, 4)
     there = host.to(run.device)
@@ -74,7 +74,7 @@ def leaves_the_rest(run: Run, dtype: torch.dtype) -> None:
     expect_same(run, "a product under the CPU's autocast", product, host @ host)
 
 
-@check(_LOWER)
+@check(_LOWER, needs=[torch.float32])
 def gradients_keep_their_dtype(run: Run, dtype: torch.dtype) -> None:
     host = counting(torch.float32, 4, 4)
     weight = torch.ones(4, 4, device=run.device, requires_grad=True)
@@ -84,7 +84,8 @@ def gradients_keep_their_dtype(run: Run, dtype: torch.dtype) -> None:
     expect_same(run, "the gradient", gradient, host.T @ torch.ones(4, 4))
 
 
-@check()
+# GradScaler inverts its scale in float64 and counts its steps in int32, both on the device.
+@check(needs=[torch.float32, torch.float64, torch.int32])
 def grad_scaler(run: Run) -> None:
     weight = torch.ones(4, device=run.device, requires_grad=True)
     optimizer = torch.optim.SGD([weight], lr=0.25)

@@ -50,6 +50,8 @@ def strided(run: Run, dtype: torch.dtype) -> None:
 def conversion(run: Run, dtype: torch.dtype) -> None:
     host = counting(dtype, 3, 5)
     for other in (torch.bool, torch.uint8, torch.int32, torch.float16, torch.float32):
+        if run.leaves_out(other):
+            continue
         expected = host.to(other)
         there = host.to(run.device)
         expect_same(run, f"an upload to {other}", host.to(run.device, other), expected)
@@ -59,7 +61,7 @@ def conversion(run: Run, dtype: torch.dtype) -> None:
         expect_same(run, f"a cast from {other}", back, expected.to(dtype))
 
 
-@check((*FLOAT8, torch.float16, torch.bfloat16), accelerator_only=False)
+@check((*FLOAT8, torch.float16, torch.bfloat16), accelerator_only=False, needs=[torch.float32])
 def rounding(run: Run, dtype: torch.dtype) -> None:
     """Each neighbouring pair of values has a tie between them, which goes to the even one."""
     bits = torch.arange(1 << 8 * dtype.itemsize).to((torch.uint8, torch.int16)[dtype.itemsize - 1])
@@ -81,7 +83,7 @@ def broadcast(run: Run) -> None:
             target.copy_(row[:2].to(source))
 
 
-@check(accelerator_only=False)
+@check(accelerator_only=False, needs=[torch.complex64])
 def conjugate_and_negative_bits(run: Run) -> None:
     host = counting(torch.complex64, 2, 3)
     for kind, lazy in (("conjugate", torch.conj), ("negative", torch._neg_view)):
@@ -129,7 +131,7 @@ def resize(run: Run) -> None:
     expect_same(run, "a view of a tensor that grew", view, torch.ones(4))
 
 
-@check(accelerator_only=False)
+@check(accelerator_only=False, needs=[torch.float32, torch.int64])
 def other_layouts(run: Run) -> None:
     dense = counting(torch.float32, 4, 6)
     for host in (
@@ -146,9 +148,10 @@ def other_layouts(run: Run) -> None:
 def between_devices(run: Run) -> None:
     other = second_device(run)
     host = counting(torch.float32, 3, 4, 5)
+    dtype = torch.float32 if run.leaves_out(torch.float16) else torch.float16
     for kind, view in _VIEWS.items():
-        moved = view(host.to(run.device)).to(other, torch.float16)
-        expect_same(run, f"a {kind} copy to {other}", moved, view(host).half(), on=other)
+        moved = view(host.to(run.device)).to(other, dtype)
+        expect_same(run, f"a {kind} copy to {other}", moved, view(host).to(dtype), on=other)
 
 
 @check(accelerator_only=False)

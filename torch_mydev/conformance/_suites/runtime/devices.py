@@ -29,13 +29,13 @@ def _expect_no_mixing(run: Run, first: torch.device, second: torch.device) -> No
             op(a, b)
 
 
-@check()
+@check(needs=[torch.float32, torch.int64, torch.bool])
 def cpu_and_device(run: Run) -> None:
     _expect_no_mixing(run, run.device, torch.device("cpu"))
     _expect_no_mixing(run, torch.device("cpu"), run.device)
 
 
-@check()
+@check(needs=[torch.float32, torch.int64, torch.bool])
 def two_devices(run: Run) -> None:
     _expect_no_mixing(run, run.device, second_device(run))
 
@@ -50,7 +50,7 @@ def cpu_scalars(run: Run) -> None:
         scalar.add_(there[0])
 
 
-@check()
+@check(needs=[torch.float32, torch.int64])
 def cpu_indices(run: Run) -> None:
     host, indices = counting(torch.float32, 4), torch.tensor([3, 0])
     expect_same(run, "a tensor at CPU indices", host.to(run.device)[indices], host[indices])

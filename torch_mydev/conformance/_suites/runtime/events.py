@@ -8,7 +8,7 @@ from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._suites.runtime import check, expect_same, slow_fill
 
 
-@check()
+@check(needs=[])
 def unrecorded(run: Run) -> None:
     event = torch.Event(run.device)
     event.synchronize()
@@ -45,7 +45,7 @@ def orders_streams(run: Run) -> None:
             )
 
 
-@check()
+@check(needs=[])
 def elapsed_time(run: Run) -> None:
     stream = torch.accelerator.current_stream(run.device)
     start, end = (torch.Event(run.device, enable_timing=True) for _ in range(2))
@@ -61,7 +61,7 @@ def elapsed_time(run: Run) -> None:
     run.expect(25 <= elapsed <= 2 * longest, f"50 to {longest:.0f} ms are timed as {elapsed:g} ms")
 
 
-@check()
+@check(needs=[])
 def elapsed_time_needs_timing(run: Run) -> None:
     stream = torch.accelerator.current_stream(run.device)
     start, end = stream.record_event(), stream.record_event()

@@ -23,7 +23,7 @@ def manual_seed(run: Run) -> None:
     run.expect(not torch.equal(draws[3], _draw(run)), "the generator does not advance")
 
 
-@check()
+@check(needs=[torch.float32, torch.int64, torch.bool])
 def apart_from_the_cpu(run: Run) -> None:
     state = torch.get_rng_state()
     _draw(run)
@@ -79,7 +79,7 @@ def fork_rng(run: Run) -> None:
     expect_same(run, "the draw after fork_rng", _draw(run), inside, on="cpu")
 
 
-@check(accelerator_only=False)
+@check(accelerator_only=False, needs=[torch.float32, torch.bool])
 def checkpoint_replays_dropout(run: Run) -> None:
     ones = torch.ones(256, device=run.device, requires_grad=True)
     dropped = checkpoint(F.dropout, ones, use_reentrant=False)

@@ -10,6 +10,9 @@ import torch
 from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._suites.runtime import DTYPES, check, counting, expect_same
 
+# torch copies a storage as a tensor of bytes.
+_NEEDS = (torch.float32, torch.uint8)
+
 
 def _reloaded(value: Any, map_location: Any = None) -> Any:
     file = io.BytesIO()
@@ -18,13 +21,13 @@ def _reloaded(value: Any, map_location: Any = None) -> Any:
     return torch.load(file, map_location, weights_only=True)
 
 
-@check(DTYPES, accelerator_only=False)
+@check(DTYPES, accelerator_only=False, needs=[torch.uint8])
 def round_trip(run: Run, dtype: torch.dtype) -> None:
     host = counting(dtype, 3, 4)
     expect_same(run, "a loaded tensor", _reloaded(host.to(run.device)[1:].T), host[1:].T)
 
 
-@check(accelerator_only=False)
+@check(accelerator_only=False, needs=_NEEDS)
 def map_location(run: Run) -> None:
     host = counting(torch.float32, 3, 4)
     expect_same(run, "a tensor loaded onto the device", _reloaded(host, run.device), host)
@@ -32,7 +35,7 @@ def map_location(run: Run) -> None:
     expect_same(run, "a tensor loaded onto the CPU", loaded, host, on="cpu")
 
 
-@check(accelerator_only=False)
+@check(accelerator_only=False, needs=_NEEDS)
 def views_stay_shared(run: Run) -> None:
     base = torch.zeros(6, device=run.device)
     for how, duplicate in (("torch.load", _reloaded), ("deepcopy", copy.deepcopy)):
@@ -42,20 +45,20 @@ def views_stay_shared(run: Run) -> None:
     expect_same(run, "the original", base, torch.zeros(6))
 
 
-@check(accelerator_only=False)
+@check(accelerator_only=False, needs=_NEEDS)
 def plain_pickle(run: Run) -> None:
     host = counting(torch.float32, 3, 4)
     expect_same(run, "an unpickled tensor", pickle.loads(pickle.dumps(host.to(run.device))), host)
 
 
-@check(accelerator_only=False)
+@check(accelerator_only=False, needs=[*_NEEDS, torch.int64])
 def sparse(run: Run) -> None:
     dense = counting(torch.float32, 3, 4)
     for host in (dense.to_sparse(), dense.to_sparse_csr()):
         expect_same(run, f"a loaded {host.layout} tensor", _reloaded(host.to(run.device)), host)
 
 
-@check(accelerator_only=False)
+@check(accelerator_only=False, needs=_NEEDS)
 def training_resumes(run: Run) -> None:
     def step(model: torch.nn.Linear, optimizer: torch.optim.Optimizer) -> None:
         optimizer.zero_grad()

@@ -8,7 +8,7 @@ from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._suites.runtime import check, expect_same, slow_fill
 
 
-@check()
+@check(needs=[])
 def current(run: Run) -> None:
     first, side = torch.accelerator.current_stream(run.device), torch.Stream(run.device)
     run.expect(side != first, "a new stream equals the current one")
@@ -21,7 +21,7 @@ def current(run: Run) -> None:
     )
 
 
-@check()
+@check(needs=[])
 def current_is_per_thread(run: Run) -> None:
     seen: list[torch.Stream] = []
     thread = threading.Thread(
