@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 
+from torch_mydev import _backend
 from torch_mydev._backend import build, recipe
 
 _spec = importlib.util.spec_from_file_location(__name__, build.folder() / recipe.EXTENSION)
@@ -12,6 +13,6 @@ try:
     _spec.loader.exec_module(_extension)
 except ImportError as error:
     raise build.BuildError(
-        f"mydev: the build in {build.folder()} does not load; delete that folder to rebuild"
+        f"{_backend.name}: the build in {build.folder()} does not load; delete that folder to rebuild"
     ) from error
 sys.modules[__name__] = _extension

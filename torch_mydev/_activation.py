@@ -37,7 +37,7 @@ def activate(name: str | None = None) -> None:
             _register(_backend.package.name if name is None else name)
         elif name not in (None, _backend.name):
             raise RuntimeError(
-                f'mydev: the device is already active as "{_backend.name}". To call it "{name}", '
+                f'{_backend.name}: the device is already active as "{_backend.name}". To call it "{name}", '
                 "make `from torch_mydev import activate` the first import of the package."
             )
 
@@ -50,7 +50,7 @@ def import_package() -> None:
         and not _backend.is_active
     ):
         if importlib.util.find_spec(module.partition(".")[0]) is None:
-            raise ValueError(f'mydev: MYDEV_PACKAGE="{module}" is not a package that is installed')
+            raise ValueError(f'{_backend.name}: MYDEV_PACKAGE="{module}" is not a package that is installed')
         importlib.import_module(module)
 
 
@@ -135,7 +135,7 @@ def _check_that_torch_is_free() -> None:
         raise _slot_taken("another backend")
     if _C.autograd_engine_has_started():
         raise RuntimeError(
-            "mydev: it is too late to add the device. A backward pass has already run, and "
+            f"{_backend.name}: it is too late to add the device. A backward pass has already run, and "
             "torch fixes its list of devices at the first one. Import torch_mydev before that "
             f"(in a notebook, restart the kernel). {_LEAVE_INACTIVE}"
         )
@@ -195,7 +195,7 @@ def _warn_of_unmatched_patterns(patterns: list[str]) -> None:
         if not any(_C.pattern_matches(pattern, op) for op in ops):
             known = sorted({op.partition("::")[2].partition(".")[0].rstrip("_") for op in ops})
             warnings.warn(
-                f'mydev: "{pattern}" in MYDEV_FORCE_FALLBACK matches no native op; '
+                f'{_backend.name}: "{pattern}" in MYDEV_FORCE_FALLBACK matches no native op; '
                 f"they are {', '.join(known)}",
                 stacklevel=5,
             )
@@ -203,6 +203,6 @@ def _warn_of_unmatched_patterns(patterns: list[str]) -> None:
 
 def _slot_taken(holder: str) -> RuntimeError:
     return RuntimeError(
-        f"mydev: torch has one slot for an out-of-tree device (PrivateUse1), and {holder} has "
+        f"{_backend.name}: torch has one slot for an out-of-tree device (PrivateUse1), and {holder} has "
         f"already taken it in this process. {_LEAVE_INACTIVE}"
     )

@@ -32,6 +32,7 @@ def activate(
             f"torch_mydev, and use `python -m {package}` for its commands, or set MYDEV_PACKAGE={package}."
         )
     _backend.package = _backend.Package(name, package, Path(driver).resolve(), tuple(flags))
+    _backend.name = name
     # A command activates once it has read its arguments, if it needs the device.
     if not entry.is_command(package) and entry.read_flag("MYDEV_ACTIVATE", default=True):
         _activation.activate()

@@ -10,15 +10,24 @@ from support.conformance import conformance
 OPENCL = {"MYDEV_DRIVER": "opencl", "POCL_DEVICES": "pthread pthread"}
 
 
-def test_without_opencl_the_error_says_what_to_install(tmp_path):
-    command = [sys.executable, "-m", "torch_mydev", "info"]
-    process = run(command, check=False, MYDEV_DRIVER=" OpenCL", OCL_ICD_VENDORS=tmp_path)
-    assert (process.returncode, "apt install pocl-opencl-icd" in process.stderr) == (1, True)
+def test_without_opencl_there_is_no_device_and_the_error_says_what_to_install(tmp_path):
+    code = """
+        import pytest, torch, torch_mydev
+        assert not torch.mydev.is_available()
+        pytest.raises(RuntimeError, torch.ones(2).mydev).match("apt install pocl-opencl-icd")
+    """
+    run_python(code, MYDEV_DRIVER=" OpenCL", OCL_ICD_VENDORS=tmp_path)
 
 
 @pytest.mark.slow
 def test_keeps_the_contract():
-    run([sys.executable, "-m", "torch_mydev", "check-driver", "opencl"], **OPENCL)
+    kernels = "gather/int32,scatter_add/float32,sort/float32,avg_pool2d*/float32"
+    run([sys.executable, "-m", "torch_mydev", "check-driver", "opencl", "-k", kernels], **OPENCL)
+
+
+@pytest.mark.slow
+def test_models_and_ops_run_on_its_kernels_alone():
+    run_tests("tests/driver/on_kernels_alone.py", MYDEV_FALLBACK="error", **OPENCL)
 
 
 @pytest.mark.slow

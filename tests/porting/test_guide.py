@@ -1,67 +1,44 @@
 """Follows docs/porting.md as a new vendor would: from an installed wheel, in an empty folder."""
 
-import os
 import re
+import shutil
 import sys
 import time
 
 import pytest
+import torch
 
 from support import ROOT, run
 from support.environments import Environment, copy_working_tree
+from torch_mydev._backend import build, recipe
 
 pytestmark = pytest.mark.slow
 BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / "docs/porting.md").read_text(), re.S | re.M)
 
-# What the guide only tells of: a composite op with two results and a gradient, and one with none.
-VAR_MEAN = """
-#include "ops/native.h"
 
-namespace torch_acme {
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return copy_working_tree(tmp_path_factory.mktemp("wheel") / "source")
 
-using Pair = std::tuple<at::Tensor, at::Tensor>;
 
-static std::optional<Saving<Pair>> var_mean(const at::Tensor& x, bool unbiased) {
-  if (unbiased) return std::nullopt;
-  const at::Tensor mean = x.mean(), centred = x.sub(mean);
-  return Saving{Pair(centred.mul(centred).mean(), mean), {centred}};
-}
-
-static std::optional<Tensors> var_mean_backward(const Backward& call, const at::Tensor& x, bool) {
-  return Tensors{call.saved[0].mul(call.grads[0]).mul(2).add(call.grads[1]).div(x.numel())};
-}
-
-static Maybe negative(const at::Tensor& x) {
-  return x.mul(-1);
-}
-
-ACME_NATIVE("var_mean", var_mean, nullptr, .backward = var_mean_backward);
-ACME_NATIVE("negative", negative, nullptr);
-
-}  // namespace torch_acme
-"""
-USE_VAR_MEAN = """
-import torch, torch_acme
-x = torch.randn(5, dtype=torch.float64, device="acme", requires_grad=True)
-for unbiased in (False, True):
-    assert ("CppNode" in torch.var_mean(x, unbiased)[1].grad_fn.name()) != unbiased
-    call = lambda x: torch.var_mean(x.negative(), unbiased)
-    torch.autograd.gradcheck(call, x, check_forward_ad=True)
-    torch.autograd.gradgradcheck(call, x)
-with torch.no_grad(), torch_acme.census() as census:
-    assert x.negative().tolist() == (-x.cpu()).tolist()
-assert "aten::mul.Tensor" in [row.op for row in census.rows]
-"""
+def install_wheel(vendor, source):
+    """With this checkout's build of the extension in the cache, which would take minutes."""
+    shutil.rmtree(source / "dist", ignore_errors=True)
+    run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source])
+    vendor("python", "-m", "pip", "install", "--upgrade", *source.glob("dist/*.whl"))
+    code = "from torch_mydev._backend import build; print(build.fingerprint())"
+    fingerprint = vendor("python", "-c", code, MYDEV_ACTIVATE=0).stdout.strip()
+    kept = vendor.folder / "cache/torch_mydev" / f"torch-{torch.__version__}-{fingerprint}"
+    kept.mkdir(parents=True)
+    shutil.copy(build.folder() / recipe.EXTENSION, kept)
+    (kept / build.STAMP).write_text(fingerprint)
 
 
 @pytest.fixture(scope="module")
-def vendor(tmp_path_factory):
+def vendor(tmp_path_factory, source):
     folder = tmp_path_factory.mktemp("vendor")
-    source = copy_working_tree(tmp_path_factory.mktemp("wheel") / "source")
-    run([sys.executable, "-m", "build", "--outdir", source / "dist", source])
-    flags = [os.environ.get(name, "") for name in ("MYDEV_CXXFLAGS", "PORT_CXXFLAGS")]
-    python = Environment(folder, ACME_CXXFLAGS=" ".join(flags))
-    python("python", "-m", "pip", "install", *source.glob("dist/*.whl"))
+    python = Environment(folder, XDG_CACHE_HOME=folder / "cache")
+    install_wheel(python, source)
     return python
 
 
@@ -71,49 +48,48 @@ def printed(vendor):
     (_, scaffold), *rest = BLOCKS
     start, outputs = time.monotonic(), []
     vendor("bash", "-ec", scaffold.splitlines()[0])
-    vendor("python", "-m", "pip", "uninstall", "--yes", "torch-mydev")
     project = vendor.folder / "torch_acme"
-    (project / "csrc/ops/var_mean.cpp").write_text(VAR_MEAN)
     for language, text in rest:
         if language == "sh":
-            process = vendor("bash", "-ec", text, cwd=project, timeout=1500)
+            process = vendor("bash", "-ec", text, cwd=project)
             outputs.append((text, process.stdout + process.stderr))
             print(f"{time.monotonic() - start:.0f} s after `new`: {text.splitlines()[-1]}")
-        elif language != "text":
+        else:
             (project / text.split()[1]).write_text(text)
     return lambda words: [output for text, output in outputs if words in text]
 
 
-def test_the_new_backend_trains_the_demo_on_its_own_driver(printed):
+def test_the_package_trains_the_demo_on_its_own_driver(printed):
     (output,) = printed(" demo")
     assert float(re.search(r"^acme +([\d.]+)%", output, re.M)[1]) >= 95
-    assert re.search(r"^driver +starter", output, re.M)
-    assert "the driver keeps the contract" in printed("check-driver")[0]
+    assert re.search(r"^driver +acme ", output, re.M)
+    assert "building for torch" not in output
+    assert all("the driver keeps the contract" in output for output in printed("check-driver"))
+    assert re.search(r"^ok +hardsigmoid", printed("check-driver")[1], re.M)
 
 
 def test_each_step_moves_an_op_off_the_bridge(printed):
     paths = [dict(re.findall(r"^aten::(\S+) +(\w+)", out, re.M)) for out in printed("census")]
     assert [found["hardsigmoid"] for found in paths] == ["bridged", "native", "native"]
+    assert [found["dot"] for found in paths] == ["bridged", "bridged", "native"]
     assert [found.get("square") for found in paths] == [None, None, "native"]
-    assert ["dot" in found for found in paths] == [True, True, False]
-
-
-def test_several_results_with_and_without_a_gradient(vendor, printed):
-    vendor("python", "-c", USE_VAR_MEAN, cwd=vendor.folder / "torch_acme", ACME_COMPARE=1)
 
 
 def test_the_new_kernels_conform(printed):
     assert re.search(r"^all .* 100\.00%$", printed(" conformance ")[0], re.M)
 
 
-def test_the_new_project_passes_its_own_tests(vendor, printed):
+def test_the_package_passes_its_tests_unedited_under_a_later_release(vendor, source, printed):
+    def edit(path, old, new):
+        text = (source / path).read_text()
+        assert old in text
+        (source / path).write_text(text.replace(old, new))
+
+    edit("torch_mydev/__init__.py", '__version__ = "', '__version__ = "99.')
+    edit("csrc/driver/mydev_driver.h", "} MydevDriver;", "void (*later)(void);\n} MydevDriver;")
+    edit("csrc/driver/mydev_driver.h", "ABI_MINOR 1", "ABI_MINOR 2")
+    install_wheel(vendor, source)
     project = vendor.folder / "torch_acme"
-    for added in (
-        "ops/dot",
-        "ops/square",
-        "ops/var_mean",
-        "drivers/starter/hardsigmoid",
-        "drivers/starter/square",
-    ):
-        (project / "csrc" / f"{added}.cpp").unlink()
-    vendor("python", "-m", "pytest", "-q", cwd=project, timeout=3000)
+    shown = vendor("python", "-m", "torch_acme", "info", cwd=project).stdout
+    assert re.search(r"^torch-mydev +99\..*^driver +acme \(ABI 1\.2\)", shown, re.M | re.S)
+    assert " passed" in vendor("python", "-m", "pytest", cwd=project).stdout

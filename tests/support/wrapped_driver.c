@@ -4,6 +4,7 @@
 
 #include "driver/mydev_driver.h"
 #include "faults.h"
+#include "limits.h"
 
 static MydevDriver table;
 

@@ -66,7 +66,7 @@ def _digest(text: str, *roots: Path) -> str:
     digest = hashlib.sha256(text.encode() + (Path(recipe.__file__).read_bytes() if roots else b""))
     for root in roots:
         for path in sorted(root.rglob("*")):
-            if path.is_file():
+            if path.is_file() and not path.name.startswith("."):  # Editors leave such files.
                 digest.update(path.relative_to(root).as_posix().encode() + path.read_bytes())
     return digest.hexdigest()[:16]
 
@@ -107,14 +107,14 @@ def _build(folder: Path, expected: str, products: list[str], lines: _Lines) -> N
         lock = (folder / "lock").open("w")
     except OSError as error:
         raise BuildError(
-            f"mydev: can't build in {folder} ({error.strerror}); "
+            f"{_backend.name}: can't build in {folder} ({error.strerror}); "
             "set MYDEV_BUILD_DIR to a folder that you can write to"
         ) from None
     with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            print(f"mydev: waiting for another process's build in {folder}", file=sys.stderr)
+            print(f"{_backend.name}: waiting for another process's build in {folder}", file=sys.stderr)
             fcntl.flock(lock, fcntl.LOCK_EX)
         if not is_current(folder, expected):
             # A library that is not asked for now must not pass for a current one later.
@@ -158,17 +158,17 @@ def _check_requirements() -> None:
     if tuple(map(int, torch.__version__.split(".")[:2])) < _OLDEST_TORCH:
         oldest = ".".join(map(str, _OLDEST_TORCH))
         raise BuildError(
-            f"mydev: torch {torch.__version__} is too old; run: pip install 'torch>={oldest}'"
+            f"{_backend.name}: torch {torch.__version__} is too old; run: pip install 'torch>={oldest}'"
         )
     if shutil.which(recipe.compiler()[0]) is None:
         raise BuildError(
-            f"mydev: building for torch {torch.__version__} needs a C++20 compiler, and "
+            f"{_backend.name}: building for torch {torch.__version__} needs a C++20 compiler, and "
             f"{recipe.compiler()[0]} was not found; install g++, or set CXX"
         )
     if _find_ninja() is None:
-        raise BuildError("mydev: building needs ninja; run: pip install ninja")
+        raise BuildError(f"{_backend.name}: building needs ninja; run: pip install ninja")
     if not Path(sysconfig.get_path("include"), "Python.h").is_file():
-        raise BuildError("mydev: building needs Python's headers; install python3-dev")
+        raise BuildError(f"{_backend.name}: building needs Python's headers; install python3-dev")
 
 
 def _find_ninja() -> str | None:

@@ -11,6 +11,8 @@ from pathlib import Path
 
 import torch
 
+from torch_mydev import _backend
+
 # Each folder of csrc/drivers, with the flags that it needs. The first is the default.
 DRIVERS: dict[str, list[str]] = {
     "host": [],
@@ -55,7 +57,7 @@ def _words_of(variable: str) -> list[str]:
     try:
         return shlex.split(text)
     except ValueError as error:
-        raise BuildError(f"mydev: {variable}={text!r} can't be read: {error}") from None
+        raise BuildError(f"{_backend.name}: {variable}={text!r} can't be read: {error}") from None
 
 
 def compiler() -> list[str]:

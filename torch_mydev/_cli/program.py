@@ -12,6 +12,7 @@ import tempfile
 from typing import Any
 
 import _torch_mydev_entry
+from torch_mydev import _backend
 from torch_mydev._backend import settings
 from torch_mydev._tools.checking import figures
 
@@ -43,7 +44,7 @@ def run(command: list[str], folder_variable: str) -> tuple[int, list[Any]]:
         status = _wait_for(command)
         processes = figures.read(folder)
     if status < 0:
-        print(f"mydev: the program ended by a signal: {signal.strsignal(-status)}", file=sys.stderr)
+        print(f"{_backend.name}: the program ended by a signal: {signal.strsignal(-status)}", file=sys.stderr)
     return (status if status >= 0 else 128 - status), processes
 
 
@@ -71,7 +72,7 @@ def _configure(arguments: argparse.Namespace) -> None:
     try:
         settings.read()
     except ValueError as error:
-        message = str(error).removeprefix("mydev: ")
+        message = str(error).removeprefix(f"{_backend.name}: ")
         for name, flag in given.items():
             message = message.replace(f"{name}=", f"--{flag} ")
         raise ValueError(message) from None

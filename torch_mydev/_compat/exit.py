@@ -5,6 +5,8 @@ import multiprocessing.util
 import os
 import sys
 
+from torch_mydev import _backend
+
 
 def install(device_type: str) -> None:
     atexit.register(_finish)
@@ -20,7 +22,7 @@ def _finish() -> bool:
 
     failures = _C.finish_remaining_work()
     for failure in failures:
-        print(f"mydev: work that the program left queued failed: {failure}", file=sys.stderr)
+        print(f"{_backend.name}: work that the program left queued failed: {failure}", file=sys.stderr)
     return bool(failures)
 
 

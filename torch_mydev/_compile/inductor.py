@@ -52,7 +52,7 @@ class _Check(CustomGraphModulePass):
     def __call__(self, module: torch.fx.GraphModule) -> None:
         if any(node.meta.get("custom", {}).get("stream") for node in module.graph.nodes):
             raise NotImplementedError(
-                "mydev: a compiled function can't switch streams; enter the stream outside it"
+                f"{_backend.name}: a compiled function can't switch streams; enter the stream outside it"
             )
 
     def uuid(self) -> object:
@@ -124,7 +124,7 @@ class _Refused(wrapper.PythonWrapperCodegen):
     @staticmethod
     def create(*arguments: Any) -> NoReturn:
         raise NotImplementedError(
-            "mydev: Inductor's cpp_wrapper and fx_wrapper options, and so AOTInductor, are not "
+            f"{_backend.name}: Inductor's cpp_wrapper and fx_wrapper options, and so AOTInductor, are not "
             "supported: their code would read the device's pointers"
         )
 

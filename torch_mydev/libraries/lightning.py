@@ -25,7 +25,7 @@ class _Accelerator(Accelerator):
     def setup(self, trainer: Trainer) -> None:
         if not isinstance(trainer.strategy, SingleDeviceStrategy):
             raise NotImplementedError(
-                f"mydev: Lightning's {type(trainer.strategy).__name__} is not supported; leave out "
+                f"{_backend.name}: Lightning's {type(trainer.strategy).__name__} is not supported; leave out "
                 "`strategy` and `num_nodes` to train on one device"
             )
 
@@ -52,11 +52,11 @@ class _Accelerator(Accelerator):
             indices = list(devices)
         if len(indices) != 1:
             raise ValueError(
-                f"mydev: Lightning trains on one device, but got devices={devices}; "
+                f"{_backend.name}: Lightning trains on one device, but got devices={devices}; "
                 "pass 1, or one index like [0]"
             )
         if indices[0] not in range(count):
-            raise ValueError(f"mydev: got devices={devices}, but the devices are 0 to {count - 1}")
+            raise ValueError(f"{_backend.name}: got devices={devices}, but the devices are 0 to {count - 1}")
         return indices
 
     @staticmethod
@@ -68,7 +68,7 @@ class _Accelerator(Accelerator):
         # On a GPU, `devices="auto"` would join them.
         if (ranks := int(os.environ.get("WORLD_SIZE", 1))) > 1:
             raise NotImplementedError(
-                f"mydev: Lightning trains on one device, so each of the launcher's {ranks} ranks "
+                f"{_backend.name}: Lightning trains on one device, so each of the launcher's {ranks} ranks "
                 "would train alone; if that is meant, pass `devices` one index like [0]"
             )
         return 1
@@ -108,7 +108,7 @@ def _move(scaler: torch.amp.GradScaler) -> None:
     if scaler._device == "cuda" and not scaler.is_enabled():
         if not hasattr(scaler, _SETTINGS):
             raise ValueError(
-                "mydev: torch has turned off this GradScaler for CUDA, and dropped its settings; "
+                f"{_backend.name}: torch has turned off this GradScaler for CUDA, and dropped its settings; "
                 f'make it with GradScaler("{_backend.name}", ...)'
             )
         torch.amp.GradScaler.__init__(

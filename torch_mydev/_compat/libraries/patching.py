@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from torch_mydev import _backend
+
 
 def wrap(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
     """A decorator. The function takes the stock method, and then that method's arguments.
@@ -34,6 +36,6 @@ def wrap(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
 def refuse(owner: type, missing: str) -> NoReturn:
     library = owner.__module__.partition(".")[0]
     raise RuntimeError(
-        f"mydev: this release of {library} has no {missing}, without which its {owner.__name__} "
+        f"{_backend.name}: this release of {library} has no {missing}, without which its {owner.__name__} "
         "would be wrong on the device; install the release that docs/libraries.md names"
     )

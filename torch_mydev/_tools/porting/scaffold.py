@@ -1,4 +1,4 @@
-"""Writes this project again under another name, from its own sources."""
+"""Writes a vendor's package, or this whole project again under another name."""
 
 import io
 import os
@@ -10,19 +10,21 @@ from pathlib import Path
 
 from torch_mydev._backend import DEFAULT_NAME as NAME
 from torch_mydev._backend import names, recipe
+from torch_mydev._tools.porting import driver_package
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 _TITLE = NAME.title().replace("_", "")
 _SHORTEST = 3  # Macros start with the name, and those of a shorter one meet the system's.
 # The guide starts with `new`, and a binary file keeps this project's name.
-_LEFT_OUT = [f"tests/porting/{name}" for name in ("test_guide.py", "test_call_v1.py", "call_v1.pt")]
+_LEFT_OUT = [f"tests/porting/{name}" for name in ("test_forking.py", "test_call_v1.py", "call_v1.pt")]
+_ABOUT_A_PACKAGE = ("docs/porting.md", "tests/porting/test_guide.py", "tests/porting/test_package.py")
 
 _README = """\
 # torch-mydev
 
 A PyTorch backend for `torch.device("mydev")`. Every op already runs: those that the device has no
 kernel for go through torch's CPU kernels. The driver to fill in is `csrc/drivers/starter/`, and
-[the porting guide](docs/porting.md) gives the order.
+[the guide](docs/forking.md) gives the order.
 
 You need Linux, Python 3.10 or later, torch 2.13 or later, and a C++20 compiler.
 
@@ -38,20 +40,28 @@ The new name has changed the length of lines. Run `make format` once, and then a
 """
 
 
-def create(name: str, out: Path) -> None:
+def create(name: str, out: Path, driver_only: bool = False) -> None:
     """Raises ValueError, before anything is written, for a name or a folder that won't do."""
-    files = dict(_sources())
-    for path in _LEFT_OUT:
-        files.pop(path, None)
-    _check_name(name, files)
+    if NAME in name:
+        raise ValueError(f'"{name}" holds this project\'s own name')
+    names.check(name, _SHORTEST)
+    _write(driver_package.files(name) if driver_only else _renamed_project(name), out)
+
+
+def _renamed_project(name: str) -> dict[str, bytes]:
+    files = {path: file for path, file in _sources() if path not in _LEFT_OUT}
+    if _would_clash_in_cxx(name) or any(_would_shadow(name, file) for file in files.values()):
+        raise ValueError(f'"{name}" is taken: it is a word of Python or of the project\'s code')
+    return {_rename(path, name): _contents(path, file, name) for path, file in files.items()}
+
+
+def _write(files: dict[str, bytes], out: Path) -> None:
     out = Path(os.path.realpath(out))  # Or "absent/.." would pass for a new folder.
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ValueError(f"{out} is there already, and is not an empty folder")
-    renamed = {_rename(path, name): _contents(path, file, name) for path, file in files.items()}
-
     was_there = out.exists()
     try:
-        for path, contents in renamed.items():
+        for path, contents in files.items():
             (out / path).parent.mkdir(parents=True, exist_ok=True)
             (out / path).write_bytes(contents)
             if contents.startswith(b"#!"):
@@ -83,14 +93,6 @@ def _sources() -> Iterator[tuple[str, Path]]:
             is_shipped = root == _PACKAGE and parts[0] in ("csrc", "_project")
             if not is_shipped and not file.is_dir() and "__pycache__" not in parts:
                 yield "/".join([path, *parts]), file
-
-
-def _check_name(name: str, files: dict[str, Path]) -> None:
-    if NAME in name:
-        raise ValueError(f'"{name}" holds this project\'s own name')
-    names.check(name, _SHORTEST)
-    if _would_clash_in_cxx(name) or any(_would_shadow(name, file) for file in files.values()):
-        raise ValueError(f'"{name}" is taken: it is a word of Python or of the project\'s code')
 
 
 def _would_clash_in_cxx(name: str) -> bool:
@@ -141,11 +143,13 @@ def _for_a_vendor(path: str, text: str) -> str:
     if path == "pyproject.toml":
         text = re.sub(r"(?m)^description = .*", 'description = "A PyTorch backend for mydev"', text)
         return text.replace('ignore = ["', 'ignore = ["E501", "')
-    if path == "docs/porting.md":  # Its first step is done, and its example is this project now.
+    if path == "docs/forking.md":  # Its first step is done, and its example is this project now.
         text = re.sub(
             r"(?s) This guide makes.*?Install it", "\n\n## 1. Install\n\nInstall it", text
         )
         return text.replace("acme", NAME).replace("ACME", NAME.upper()).replace("Acme", _TITLE)
+    if path in _ABOUT_A_PACKAGE:  # Their example may have the new name.
+        return text.replace("acme", "widget")
     if path == "Makefile":
         return re.sub(r"(?m)^# .*\ntest-port.*\n.*\n\n| test-port\S*", "", text)
     if path == "docs/architecture.md":

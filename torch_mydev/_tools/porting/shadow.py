@@ -88,7 +88,7 @@ class Call:
         except Wrong as fault:
             return str(fault)
         if kind == Kind.REFUSED:
-            _say_once(f"mydev: {self.op} is not compared, since {run.why_nothing_compared}")
+            _say_once(f"{_backend.name}: {self.op} is not compared, since {run.why_nothing_compared}")
         return None
 
     def _least_scale(self) -> float:
@@ -129,7 +129,7 @@ def start(arguments: list[Any], op: str, grad: Any) -> Callable[..., None] | Non
         call = Call(op, before[0], before[1], wanted)
         if fault := call.fault_in(found):
             raise RuntimeError(
-                f"mydev: {call} differs from the CPU: {fault}\n  {_where()}\n  {_save(call)}"
+                f"{_backend.name}: {call} differs from the CPU: {fault}\n  {_where()}\n  {_save(call)}"
             )
 
     return None if before is None else lambda results: _aside(lambda: finish(results))
@@ -211,7 +211,7 @@ def _save(call: Call) -> str:
     contents = io.BytesIO()
     torch.save({"format": _FORMAT, "version": _VERSION, "call": vars(call)}, contents)
     stem = call.op.partition("::")[2]
-    descriptor, path = tempfile.mkstemp(".pt", f"mydev-{stem}-", folder)
+    descriptor, path = tempfile.mkstemp(".pt", f"{_backend.name}-{stem}-", folder)
     try:
         with open(descriptor, "wb") as file:
             file.write(contents.getbuffer())
@@ -219,7 +219,7 @@ def _save(call: Call) -> str:
         os.unlink(path)
         return f"the call could not be saved: {error.strerror}"
     shown = os.path.basename(path) if folder else path
-    return f"replay it with: python -m torch_mydev replay {shown}"
+    return f"replay it with: python -m {_backend.package.module} replay {shown}"
 
 
 @functools.cache
