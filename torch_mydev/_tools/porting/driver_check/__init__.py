@@ -1,63 +1,85 @@
-"""Tests a driver against the ABI's contract, through ctypes, with no op of torch."""
+"""Tests a driver against the ABI's contract, through ctypes, with no part of the runtime."""
 
-import ctypes
-import multiprocessing
-import signal
-from collections.abc import Iterator
-from multiprocessing.connection import Connection
+import itertools
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch_mydev._tools.porting.driver_check import checks
-from torch_mydev._tools.porting.driver_check.driver import Absent, Driver, Fault
+from torch_mydev._tools.porting.driver_check.checks.extents import large_offsets
+from torch_mydev._tools.porting.driver_check.isolation import Result, run_jobs
+from torch_mydev._tools.porting.driver_check.kernels import offered
+from torch_mydev._tools.porting.driver_check.kernels.case import label_of
+from torch_mydev._tools.porting.driver_check.kernels.trial import KernelTrials
+
+_NAME_WIDTH = 29
 
 
 class Outcome(NamedTuple):
     check: str
-    verdict: str  # "ok", "FAILED" or "absent"
+    # "ok", "FAILED", "absent" if the driver lacks it, or "skipped" if it has it, unchecked
+    verdict: str
     message: str = ""
 
 
-def check_driver(path: Path, timeout: int) -> Iterator[Outcome]:
+def check_driver(path: Path, timeout: int, only: list[str] | None = None) -> Iterator[Outcome]:
+    """`only` chooses kernels by globs on "name/dtype" or "name". The slots are always checked."""
+    has_large_offsets = False
     for check in checks.BASIC + checks.OTHERS:
-        outcome = Outcome(check.__name__.replace("_", " "), *_in_a_child(check, path, timeout))
-        yield outcome
+        yield (outcome := check_slots(check, path, timeout))
         if outcome.verdict == "FAILED" and check in checks.BASIC:
             return
+        has_large_offsets |= check is large_offsets and outcome.verdict == "ok"
+    yield from check_kernels(path, timeout, only, has_large_offsets)
 
 
-def _in_a_child(check: checks.Check, path: Path, timeout: int) -> tuple[str, str]:
-    """Only the child loads the driver, so each check finds it fresh, and a crash costs one."""
-    forking = multiprocessing.get_context("fork")
-    slot = forking.RawArray(ctypes.c_char, 64)
-    receiver, sender = forking.Pipe(duplex=False)
-    child = forking.Process(target=_run, args=(check, path, slot, sender), daemon=True)
-    child.start()
-    sender.close()
-    try:
-        if not receiver.poll(timeout):
-            return "FAILED", f"{slot.value.decode()}: it is still not done after {timeout} s"
-        verdict, message = receiver.recv()
-        return verdict, message
-    except EOFError:
-        child.join()
-        status = child.exitcode or 0
-        ending = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return "FAILED", f"{slot.value.decode()}: the process died in it ({ending})"
-    finally:
-        child.kill()
-        child.join()
-        receiver.close()
+def check_slots(check: checks.Check, path: Path, timeout: float) -> Outcome:
+    (result,) = run_jobs(path, [check], timeout)
+    return Outcome(check.__name__.replace("_", " "), result.verdict, result.value or "")
 
 
-def _run(check: checks.Check, path: Path, slot: Any, sender: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent ends it.
-    try:
-        driver = Driver(path, on_call=lambda name: setattr(slot, "value", name.encode()))
-        driver.start()
-        check(driver)
-        sender.send(("ok", ""))
-    except Absent as reason:
-        sender.send(("absent", str(reason)))
-    except Fault as fault:
-        sender.send(("FAILED", str(fault)))
+def check_kernels(
+    path: Path, timeout: float, only: list[str] | None, has_large_offsets: bool
+) -> Iterator[Outcome]:
+    offered.all_entries()  # Once, for all children.
+    (found,) = run_jobs(path, [offered.offered_kernels], timeout)
+    if found.verdict == "FAILED" or (found.verdict == "absent" and not only):
+        yield Outcome("kernels", *found)
+        return
+    kernels = found.value if found.verdict == "ok" else []
+    for glob in only or ():
+        if not any(_matches(label_of(*kernel), [glob]) for kernel in kernels):
+            yield Outcome("kernels", "FAILED", f'{glob}: it matches no "name/dtype" of the driver')
+    kernels = [kernel for kernel in kernels if _matches(label_of(*kernel), only or ["*"])]
+
+    trials = KernelTrials(has_large_offsets)
+    results = run_jobs(path, [partial(trials.run, *kernel) for kernel in kernels], timeout)
+    labelled = zip((label_of(*kernel).rsplit("/", 1) for kernel in kernels), results, strict=True)
+    for name, group in itertools.groupby(labelled, lambda pair: pair[0][0]):
+        yield from _outcomes(name, ((dtype, result) for (_, dtype), result in group))
+
+
+def _matches(label: str, globs: list[str]) -> bool:
+    return any(fnmatchcase(label, glob if "/" in glob else f"{glob}/*") for glob in globs)
+
+
+def _outcomes(name: str, results: Iterable[tuple[str, Result]]) -> Iterator[Outcome]:
+    """One for each dtype that fails, and one for all that have the same other verdict."""
+    check = name[:_NAME_WIDTH]
+    prefix = "" if check == name else f"{name}: "
+    passed, skipped, right, declined = [], dict[str, list[str]](), 0, 0
+    for dtype, (verdict, value) in results:
+        if verdict == "FAILED":
+            yield Outcome(check, verdict, value)
+        elif verdict == "absent":
+            skipped.setdefault(value, []).append(dtype)
+        else:
+            passed.append(dtype)
+            right, declined = right + value.right, declined + value.declined
+    if passed:
+        calls = f"{right} calls" + f", and {declined} declined" * bool(declined)
+        yield Outcome(check, "ok", f"{prefix}{' '.join(passed)}: {calls}")
+    for reason, dtypes in skipped.items():
+        yield Outcome(check, "skipped", f"{prefix}{' '.join(dtypes)}: not checked, since {reason}")
