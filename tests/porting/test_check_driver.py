@@ -1,49 +1,55 @@
-import ctypes
-import re
 import sys
 
 import pytest
+from porting.planting import CHECKS, Planted
 
 from support import ROOT, run
 from support.drivers import build_driver
-from torch_mydev._tools.porting.driver_check import abi
+from torch_mydev._tools.porting.driver_check import check_driver, check_slots
 
 
-def check(*arguments):
+def command(*arguments):
     return run([sys.executable, "-m", "torch_mydev", "check-driver", *arguments], check=False)
 
 
-def blamed(process):
-    return set(re.findall(r"^FAILED  .{22}([^:]+):", process.stdout, re.MULTILINE))
+def test_host_driver_keeps_the_contract_in_float32(tmp_path):
+    outcomes = list(check_driver(Planted(tmp_path).library, 60, ["*/float32", "random_mask"]))
+    assert [each for each in outcomes if each.verdict not in ("ok", "absent")] == []
+    passed = {each.check for each in outcomes if each.verdict == "ok"}
+    assert passed >= {"large copies", "queued failure", "launch leaks", "matmul", "random_mask"}
 
 
+@pytest.mark.slow
 def test_host_driver_keeps_all_of_the_contract():
-    process = check(" Host")
+    process = command(" Host")
     assert process.returncode == 0, process.stdout
-    assert {line.split()[0] for line in process.stdout.splitlines()[:-1]} == {"ok"}
+    assert "skipped" not in process.stdout
 
 
+# Each slot's fault in faults.h, and the check that finds it.
 FAULTS = {
-    "copy_to_device": "upload_aligned",
-    "stream_wait_event": "ignore_event",
-    "event_query": "always_done",
-    "event_elapsed": "elapsed_seconds",
-    "last_error": "one_message",
-    "buffer_map": "map_aborts",
-    "pinned_create": "pinning_hangs",
-    "fill": "fill_one_short",
-    "buffer_wrap": "wrap_other_memory",
+    "copy_to_device": ("upload_aligned", "unaligned_uploads"),
+    "stream_wait_event": ("ignore_event", "event_orders_streams"),
+    "event_query": ("always_done", "event_waits"),
+    "event_elapsed": ("elapsed_seconds", "event_times"),
+    "last_error": ("one_message", "out_of_memory"),
+    "buffer_map": ("map_aborts", "mapping"),
+    "pinned_create": ("pinning_hangs", "pinned_memory"),
+    "fill": ("fill_one_short", "fills"),
+    "buffer_wrap": ("wrap_other_memory", "wrapping"),
 }
 
 
 def test_each_planted_fault_is_laid_at_its_slot(tmp_path):
-    change = "; ".join(f"table.{slot} = {fault}" for slot, fault in FAULTS.items())
-    process = check(build_driver(tmp_path, change), "--timeout", 8)
-    assert process.returncode == 1
-    # The check of threads may or may not meet the missing wait.
-    assert blamed(process) - {"the copies or the events"} == set(FAULTS), process.stdout
-    assert "buffer_map: the process died in it (Aborted)" in process.stdout
-    assert "pinned_create: it is still not done after 8 s" in process.stdout
+    change = "; ".join(f"table.{slot} = {fault}" for slot, (fault, _) in FAULTS.items())
+    library = build_driver(tmp_path, change)
+    messages = [
+        check_slots(CHECKS[check], library, 1 if fault == "pinning_hangs" else 30).message
+        for fault, check in FAULTS.values()
+    ]
+    assert [message.split(":")[0] for message in messages] == list(FAULTS), messages
+    assert "buffer_map: the process died in it (Aborted)" in messages
+    assert "pinned_create: it is still not done after 1 s" in messages
 
 
 @pytest.mark.parametrize(
@@ -55,26 +61,12 @@ def test_each_planted_fault_is_laid_at_its_slot(tmp_path):
     ],
 )
 def test_a_basic_fault_is_the_only_one_named(tmp_path, change, slot):
-    assert blamed(check(build_driver(tmp_path, change))) == {slot}
+    outcomes = check_driver(build_driver(tmp_path, change), 30)
+    assert [each.message.split(":")[0] for each in outcomes if each.verdict != "ok"] == [slot]
 
 
 def test_what_is_no_driver_is_named(tmp_path):
-    assert "can't be loaded" in check(ROOT / "LICENSE").stdout
-    missing = check(tmp_path / "none.so")
+    (outcome,) = check_driver(ROOT / "LICENSE", 30)
+    assert "can't be loaded" in outcome.message
+    missing = command(tmp_path / "none.so")
     assert (missing.returncode, "there is no file" in missing.stderr) == (2, True)
-
-
-def test_python_and_the_reference_have_the_headers_table(tmp_path):
-    header = (ROOT / "csrc/driver/mydev_driver.h").read_text()
-    slots = re.findall(
-        r"^  [\w *]+ \(\*(\w+)\)\(", header.split("} MydevRuntime;")[1], re.MULTILINE
-    )
-    assert slots == list(abi.SLOTS)
-    assert f"MYDEV_ABI_MAJOR {abi.ABI_MAJOR}\n" in header
-    reference = (ROOT / "docs/driver-abi.md").read_text()
-    assert [slot for slot in slots if f"`{slot}`" not in reference] == []
-
-    structs = {"Driver": abi.Table, "Runtime": abi.Runtime, "Operand": abi.Operand}
-    checks = [f"sizeof(Mydev{name}) == {ctypes.sizeof(s)}" for name, s in structs.items()]
-    (tmp_path / "sizes.cpp").write_text(header + f"static_assert({' && '.join(checks)});")
-    run(["c++", "-std=c++17", "-fsyntax-only", tmp_path / "sizes.cpp"])

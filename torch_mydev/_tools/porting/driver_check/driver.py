@@ -38,10 +38,13 @@ class Driver:
     """`driver.slot(...)` calls a slot, and raises Fault if it fails."""
 
     def __init__(
-        self, path: Path, on_call: Callable[[str], None], on_kernel: Callable[[str], None]
+        self, path: Path, on_call: Callable[[str], None], on_subject: Callable[[str], None]
     ) -> None:
-        """The callbacks learn what is running, so that a crash can be laid at it."""
-        self.on_kernel = on_kernel
+        """The callbacks learn what is running, so that a crash can be laid at it.
+
+        A subject is what to blame, such as a kernel, and then on a line of its own the call.
+        """
+        self.on_subject = on_subject
         self._on_call = on_call
         on_call("mydev_get_driver")
         self.table = load(path)

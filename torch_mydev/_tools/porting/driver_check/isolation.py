@@ -40,8 +40,8 @@ def _in_a_child(path: Path, jobs: Sequence[Job], timeout: float) -> Generator[Re
     sender.close()
 
     def failure(reason: str) -> Result:
-        kernel, _, call = subject.value.decode().partition("\n")
-        where = f"{kernel}: " * bool(kernel) + slot.value.decode()
+        blamed, _, call = subject.value.decode().partition("\n")
+        where = f"{blamed}: " * bool(blamed) + slot.value.decode()
         return Result("FAILED", f"{where}: {reason}" + f", for {call}" * bool(call))
 
     try:
@@ -76,7 +76,7 @@ def _run(path: Path, jobs: Sequence[Job], slot: Any, subject: Any, sender: Conne
                 driver = Driver(
                     path,
                     on_call=lambda name: setattr(slot, "value", name.encode()),
-                    on_kernel=lambda text: setattr(subject, "value", text.encode()[:2047]),
+                    on_subject=lambda text: setattr(subject, "value", text.encode()[:2047]),
                 )
                 driver.start()
             result = Result("ok", job(driver))

@@ -4,7 +4,7 @@ import ctypes
 from concurrent.futures import ThreadPoolExecutor
 
 from torch_mydev._tools.porting.driver_check import abi
-from torch_mydev._tools.porting.driver_check.driver import MIB, Driver, expect
+from torch_mydev._tools.porting.driver_check.driver import MIB, Driver, Fault, expect
 
 
 def devices(d: Driver) -> None:
@@ -42,6 +42,18 @@ def free_memory(d: Driver) -> None:
         expect(free.value <= total, "memory_free", f"{found}, whose total_memory is {total}")
         d.buffer(device=device)
         expect(free.value >= 2 * MIB, "memory_free", f"{found}, where a buffer of 2 MiB fits")
+    # Other processes change the figure too, so only one that never moves is surely wrong.
+    stream, size, data, seen = d.stream(), d.room(32 * MIB, share=16), d.host(2 * MIB), set()
+    for _ in range(8):
+        d.memory_free(0, free)
+        seen.add(free.value)
+        if len(seen) > 1:
+            return
+        buffer = d.buffer(size)
+        for offset in range(0, size, 2 * MIB):
+            d.copy_to_device(stream, abi.Ptr(buffer, offset), data, 2 * MIB)
+        d.wait(stream)
+    raise Fault("memory_free", f"it stays at {free.value} bytes while buffers are made and written")
 
 
 def out_of_memory(d: Driver) -> None:

@@ -120,9 +120,12 @@ def buffer_ends(d: Driver) -> None:
         is_kept = not guard or ctypes.string_at(guard, 4096) == bytes(4096)
         expect(is_kept, slot, "it writes past the end of a buffer")
 
+    # A buffer that is too short crashes the copy, which may be running in any slot by then.
+    d.on_subject("buffer_create or copy_to_device\na copy to the whole of a buffer")
     for buffer, contents in held:
         d.write(stream, buffer, bytes(contents))
     check("buffer_create or copy_to_device", "writing all of one buffer changes another")
+    d.on_subject("")
     for slot in ("copy_to_device", "copy_on_device", *["fill"] * bool(d.table.fill)):
         for size in (1, 1001):
             for buffer, contents in held:

@@ -36,16 +36,16 @@ def kernel_names(d: Driver) -> None:
 
 
 def events_after_kernels(d: Driver) -> None:
-    """Only kernels are queued ahead of the event, so one that overlooks them is done at once."""
+    """Most of the work ahead of each wait is kernels, so one that overlooks them ends early."""
     busy, watched = sample_launch(d, large=True), sample_launch(d, large=True)
     stream, other = watched.bench.stream, d.stream()
     wanted = watched.run()
     busy.upload()
     d.wait(busy.bench.stream)
     began = time.perf_counter()
-    busy.start()
+    busy.start(repeats=4)
     d.wait(busy.bench.stream)
-    repeats = min(200, int(0.04 / (time.perf_counter() - began)) + 1)
+    repeats = min(1000, int(4 * 0.05 / (time.perf_counter() - began)) + 1)  # About 50 ms.
     waits = {
         "stream_synchronize": lambda: d.wait(stream),
         "stream_query": lambda: d.poll("stream_query", stream),
@@ -56,8 +56,8 @@ def events_after_kernels(d: Driver) -> None:
     for slot, wait in waits.items():
         watched.upload()
         d.wait(stream)
-        for _ in range(repeats):
-            busy.start(stream)
+        d.keep_busy(stream, milliseconds=5)  # On an idle stream, a driver may run them at once.
+        busy.start(stream, repeats)
         watched.start()
         wait()
         found = watched.download(other)

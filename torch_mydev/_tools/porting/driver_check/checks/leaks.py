@@ -1,6 +1,7 @@
 """Whatever is made and destroyed again and again must not add up."""
 
 import ctypes
+import gc
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -30,11 +31,13 @@ _SMALL = [
 
 def _expect_steady(slot: str, cycle: Callable[[], None], count: int, gauges: list[_Gauge]) -> None:
     cycle()
+    gc.freeze()  # Python's own garbage must neither pass for a leak nor, when it goes, hide one.
     growths: dict[_Gauge, list[float]] = {gauge: [] for gauge in gauges}
     for _ in range(_ROUNDS):
         before = [(gauge, gauge.read()) for gauge in growths]
         for _ in range(count):
             cycle()
+        gc.collect()
         for gauge, start in before:
             growths[gauge].append((gauge.read() - start) / count)
         growths = {gauge: each for gauge, each in growths.items() if each[-1] >= gauge.least}

@@ -42,6 +42,7 @@ class Output:
     want: Tensor | Callable[[Tensor], Tensor] | None
     bound: Tensor | float = 0
     also: Sequence[Tensor] = ()  # An element may equal that of one of these instead.
+    has_signed_zeros: bool = False
 
 
 @dataclass

@@ -18,10 +18,10 @@ def wrong_element(got: Tensor, output: Output) -> str | None:
         got = got.view(torch.uint8)  # Only 1 is true.
     bound = torch.as_tensor(output.bound).nan_to_num(0, 0, 0)
     is_right = (got.double() - want).abs() <= bound if got.is_floating_point() else got == want
-    if is_right.all():
-        return None
-    for allowed in (want, *output.also):
+    for allowed in () if is_right.all() else (want, *output.also):
         is_right |= _same(got, allowed.to(got.dtype))
+    if output.has_signed_zeros:
+        is_right &= (want != 0) | (got.signbit() == want.signbit())
     if is_right.all():
         return None
     wrong = (~is_right).nonzero()

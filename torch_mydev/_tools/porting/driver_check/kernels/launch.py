@@ -60,7 +60,7 @@ class Launch:
         self.operands = [*case.inputs, *written]
         self.names = entry.operand_names(len(self.operands))
         self.call = self._describe()
-        self.d.on_kernel(f"{self.label}\n{self.call}")
+        self.d.on_subject(f"{self.label}\n{self.call}")
         dtypes = {x.dtype for x in self.operands if x is not None}
         dtypes -= {dtype} if entry.dtypes == SIZES else set()
         if not self.kernel:
@@ -115,23 +115,29 @@ class Launch:
         settings = [f"{name}={value}" for name, value in scalars]
         return ", ".join(_first(parts) + _first(settings))
 
-    def _call(self, slot: str, first: int) -> Any:
+    def _arrays(self) -> list[Any]:
+        """The operands and the scalars for a slot, and then the arrays that the operands name."""
         operands = (abi.Operand * len(self.operands))()
         scalars = (abi.Scalar * len(self.case.scalars))()
-        borrowed: list[Any] = [operands, scalars]
+        arrays: list[Any] = [operands, scalars]
         for i, x in enumerate(self.operands):
             if x is not None:
                 shape = [(ctypes.c_int64 * x.dim())(*each) for each in (x.shape, x.stride())]
-                borrowed += shape
+                arrays += shape
                 operands[i] = abi.Operand(abi.Ptr(), abi.DTYPES[x.dtype], x.dim(), *shape)
                 if self._places:
                     buffer, offset = self._places[id(x)]
                     operands[i].data = abi.Ptr(buffer, offset + self._placed[id(x)].lead)
         for scalar, value in zip(scalars, self.case.scalars, strict=True):
             setattr(scalar, "real" if isinstance(value, float) else "integer", value)
-        result = self.d.raw(
-            slot, first, self.kernel, operands, len(operands), scalars, len(scalars)
-        )
+        return arrays
+
+    def _call(self, slot: str, first: int, repeats: int = 1) -> Any:
+        borrowed = self._arrays()
+        operands, scalars = borrowed[:2]
+        call = first, self.kernel, operands, len(operands), scalars, len(scalars)
+        for _ in range(repeats):
+            result = self.d.raw(slot, *call)
         for array in borrowed:
             ctypes.memset(array, 0, ctypes.sizeof(array))
         self._scribbled = borrowed  # A kernel that reads them late finds zeros, in every run.
@@ -142,8 +148,8 @@ class Launch:
             to, image = abi.Ptr(*self._places[key]), placed.image
             self.d.copy_to_device(self.bench.stream, to, image.data_ptr(), len(image))
 
-    def start(self, stream: int | None = None) -> int:
-        return int(self._call("kernel_launch", stream or self.bench.stream))
+    def start(self, stream: int | None = None, repeats: int = 1) -> int:
+        return int(self._call("kernel_launch", stream or self.bench.stream, repeats))
 
     def download(self, stream: int) -> list[Tensor]:
         """Gives the images, which are whole once the stream is done."""
@@ -153,7 +159,7 @@ class Launch:
         return images
 
     def run(self) -> list[Tensor]:
-        self.d.on_kernel(f"{self.label}\n{self.call}")
+        self.d.on_subject(f"{self.label}\n{self.call}")
         self.upload()
         status = self.start()
         images = self.download(self.bench.stream)

@@ -77,7 +77,7 @@ class KernelTrials:
         if entry is None:
             raise Absent(offered.why_unchecked(name))
         label = label_of(name, dtype)
-        d.on_kernel(label)
+        d.on_subject(label)
         if self._bench is None:
             self._bench = Bench(d)
             with contextlib.suppress(Absent):

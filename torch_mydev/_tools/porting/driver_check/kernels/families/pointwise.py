@@ -21,6 +21,10 @@ from torch_mydev._tools.porting.driver_check.kernels.families.elementwise import
 
 _REALS = [0.0, -0.0, 1, -1, 0.5, -0.5, 2.5, -1.5, 2, 1e-4, -1e-4, 20, -20, 100, -100]
 _REALS += [math.inf, -math.inf, math.nan]
+# More elements than a grid of 1024 groups of 1024 has threads.
+_HUGE = (1031, 1021)
+# Their results' signs are defined at zero too.
+_SIGNED = ("abs", "copysign", "neg")
 _DIVISIONS = ("div", "floor_divide", "fmod", "remainder", "true_divide")
 # Their usual formulas add a term to one of about 1, so a small result keeps few digits.
 _CANCELLING = (
@@ -46,7 +50,9 @@ def pointwise_entries() -> Iterator[Entry]:
         if results == ["Tensor"] and set(kinds.values()) <= {"Tensor", "number", "float"}:
             tensors = [argument for argument, kind in kinds.items() if kind == "Tensor"]
             numbers = [argument for argument in kinds if argument not in tensors]
-            cases = Cases(partial(_case, op, tensors, numbers), [*SMALL, ((29, 71),)], LARGE)
+            cases = Cases(
+                partial(_case, op, tensors, numbers), [*SMALL, ((29, 71),)], [*LARGE, (_HUGE,)]
+            )
             operands, later = " ".join([*tensors, "-> output"]), ANY[len(FLOATS) :]
             yield Entry(name, 0, FLOATS, operands, " ".join(numbers), name, cases, False, later)
 
@@ -77,6 +83,8 @@ def _numbers(d: Draw, names: list[str]) -> dict[str, Any]:
 
 
 def _case(op: Any, tensors: list[str], numbers: list[str], d: Draw, shape: Shape) -> Case:
+    if shape == _HUGE and d.dtype != torch.float32:
+        raise NoCase("only float32 gets the largest case, which is slow")
     packet = op._schema.name.removeprefix("aten::")
     inputs = {name: _values(d, packet, name, shape) for name in tensors}
     scalars = _numbers(d, numbers)
@@ -109,6 +117,7 @@ def _case(op: Any, tensors: list[str], numbers: list[str], d: Draw, shape: Shape
     if d.dtype.is_floating_point:
         # The CPU may round a number or a step to the dtype, or overflow on the way.
         output.also = [own, on_cpu(d.wide)]
+    output.has_signed_zeros = packet in _SIGNED
     aliases = [x for x in inputs.values() if x.dtype == own.dtype and 0 not in x.stride()]
     is_in_place = d.pick(False, True, False)
     if aliases and is_in_place:

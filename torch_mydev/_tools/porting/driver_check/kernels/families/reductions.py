@@ -25,7 +25,8 @@ def _summands(d: Draw, shape: Shape, terms: int) -> tuple[Tensor, bool]:
     if not d.dtype.is_floating_point:
         return d.input(d.whole(shape, -(2**44), 2**44) * (1024 if terms < 256 else 1) + 1), True
     if terms > 1000:
-        return d.input(d.whole(shape, 1, 4) * (d.whole(shape, 0, 2) * 2 - 1)), True
+        # Their sums fit the 24 bits of float32, and not the fewer of half precision.
+        return d.input(d.whole(shape, 1, 100) * (d.whole(shape, 0, 2) * 2 - 1)), True
     values = d.normal(shape) + d.pick(0, 3)
     if d.pick(False, False, True):
         values = d.sprinkle(values, [math.inf, -math.inf, math.nan], 0.5 / terms)
