@@ -43,7 +43,12 @@ def pointwise_entries() -> Iterator[Entry]:
         name = full_name.removeprefix("aten::")
         packet, _, overload = name.partition(".")
         op = getattr(getattr(torch.ops.aten, packet, None), overload or "default", None)
-        if op is None or torch.Tag.pointwise not in op.tags or op._schema.is_mutable:
+        is_untagged = name == "floor_divide"  # The header counts it, though torch does not.
+        if (
+            op is None
+            or not (is_untagged or torch.Tag.pointwise in op.tags)
+            or op._schema.is_mutable
+        ):
             continue
         kinds = {argument.name: str(argument.type) for argument in op._schema.arguments}
         results = [str(result.type) for result in op._schema.returns]
@@ -54,7 +59,17 @@ def pointwise_entries() -> Iterator[Entry]:
                 partial(_case, op, tensors, numbers), [*SMALL, ((29, 71),)], [*LARGE, (_HUGE,)]
             )
             operands, later = " ".join([*tensors, "-> output"]), ANY[len(FLOATS) :]
-            yield Entry(name, 0, FLOATS, operands, " ".join(numbers), name, cases, False, later)
+            yield Entry(
+                name,
+                int(is_untagged),
+                FLOATS,
+                operands,
+                " ".join(numbers),
+                name,
+                cases,
+                False,
+                later,
+            )
 
 
 def _values(d: Draw, op: str, argument: str, shape: Shape) -> Tensor:
