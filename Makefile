@@ -14,7 +14,8 @@ CONFORMANCE = $(BIN)/python -m torch_mydev conformance --baseline tests/known_fa
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
 .PHONY: demo environment build clean lint format conformance conformance-quick
-.PHONY: test test-long test-torch test-page test-install test-soak test-opencl test-port test-port-full
+.PHONY: test test-long test-torch test-page test-install test-soak test-port
+.PHONY: test-opencl test-opencl-full test-fork test-fork-full
 .PHONY: test-tsan test-asan test-quantizers test-inductor test-models test-torchvision test-torchvision-here
 .PHONY: bench bench-toolkit bench-sweep bench-footprint bench-distributed bench-sanitizer
 .PHONY: bench-as-cuda bench-ops
@@ -29,7 +30,7 @@ test: build $(INSTALLED)-test
 # The suite's longest cases.
 test-long: build $(INSTALLED)-test
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -m slow -n 2 tests/test_examples.py \
-	    tests/driver/test_loader.py tests/toolkit/test_op_stack.py $(ARGS)
+	    tests/driver/test_loader.py tests/porting/test_check_driver.py tests/toolkit/test_op_stack.py $(ARGS)
 
 # The conformance report's page, in a browser. It needs chromium and chromedriver.
 test-page: build $(INSTALLED)-test
@@ -37,15 +38,23 @@ test-page: build $(INSTALLED)-test
 
 # The OpenCL driver. It needs OpenCL, such as Debian's pocl-opencl-icd with ocl-icd-libopencl1.
 test-opencl: build $(INSTALLED)-test
+	$(BIN)/python -m pytest -m slow tests/driver/test_opencl.py -k "not full" $(ARGS)
+
+# Its long checks too. They need Debian's oclgrind and libclblast1.
+test-opencl-full: build $(INSTALLED)-test
 	$(BIN)/python -m pytest -m slow tests/driver/test_opencl.py $(ARGS)
 
-# The porting guide's steps, from a wheel. They compile a new project from cold, unoptimised.
+# The porting guide's steps, from a wheel.
 test-port: build $(INSTALLED)-test
-	PORT_CXXFLAGS=-O0 $(BIN)/python -m pytest -m slow tests/porting/test_guide.py -k "not own_tests" $(ARGS)
+	$(BIN)/python -m pytest -m slow tests/porting/test_guide.py $(ARGS)
+
+# The steps of docs/forking.md. They compile a new project from cold, unoptimised.
+test-fork: build $(INSTALLED)-test
+	PORT_CXXFLAGS=-O0 $(BIN)/python -m pytest -m slow tests/porting/test_forking.py -k "not own_tests" $(ARGS)
 
 # Those with the usual flags, and then the new project's own tests.
-test-port-full: build $(INSTALLED)-test
-	$(BIN)/python -m pytest -m slow tests/porting/test_guide.py $(ARGS)
+test-fork-full: build $(INSTALLED)-test
+	$(BIN)/python -m pytest -m slow tests/porting/test_forking.py $(ARGS)
 
 # torch's op database through Inductor.
 test-inductor: build $(INSTALLED)-test

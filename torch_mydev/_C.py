@@ -13,6 +13,7 @@ try:
     _spec.loader.exec_module(_extension)
 except ImportError as error:
     raise build.BuildError(
-        f"{_backend.name}: the build in {build.folder()} does not load; delete that folder to rebuild"
+        f"{_backend.name}: the build in {build.folder()} does not load; delete that folder to "
+        "rebuild"
     ) from error
 sys.modules[__name__] = _extension

@@ -37,8 +37,9 @@ def activate(name: str | None = None) -> None:
             _register(_backend.package.name if name is None else name)
         elif name not in (None, _backend.name):
             raise RuntimeError(
-                f'{_backend.name}: the device is already active as "{_backend.name}". To call it "{name}", '
-                "make `from torch_mydev import activate` the first import of the package."
+                f'{_backend.name}: the device is already active as "{_backend.name}". To call it '
+                f'"{name}", make `from torch_mydev import activate` the first import of the '
+                "package."
             )
 
 
@@ -50,7 +51,9 @@ def import_package() -> None:
         and not _backend.is_active
     ):
         if importlib.util.find_spec(module.partition(".")[0]) is None:
-            raise ValueError(f'{_backend.name}: MYDEV_PACKAGE="{module}" is not a package that is installed')
+            raise ValueError(
+                f'{_backend.name}: MYDEV_PACKAGE="{module}" is not a package that is installed'
+            )
         importlib.import_module(module)
 
 
@@ -135,9 +138,9 @@ def _check_that_torch_is_free() -> None:
         raise _slot_taken("another backend")
     if _C.autograd_engine_has_started():
         raise RuntimeError(
-            f"{_backend.name}: it is too late to add the device. A backward pass has already run, and "
-            "torch fixes its list of devices at the first one. Import torch_mydev before that "
-            f"(in a notebook, restart the kernel). {_LEAVE_INACTIVE}"
+            f"{_backend.name}: it is too late to add the device. A backward pass has already run, "
+            "and torch fixes its list of devices at the first one. Import torch_mydev before "
+            f"that (in a notebook, restart the kernel). {_LEAVE_INACTIVE}"
         )
 
 
@@ -203,6 +206,6 @@ def _warn_of_unmatched_patterns(patterns: list[str]) -> None:
 
 def _slot_taken(holder: str) -> RuntimeError:
     return RuntimeError(
-        f"{_backend.name}: torch has one slot for an out-of-tree device (PrivateUse1), and {holder} has "
-        f"already taken it in this process. {_LEAVE_INACTIVE}"
+        f"{_backend.name}: torch has one slot for an out-of-tree device (PrivateUse1), and "
+        f"{holder} has already taken it in this process. {_LEAVE_INACTIVE}"
     )

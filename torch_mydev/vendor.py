@@ -29,7 +29,8 @@ def activate(
     if _backend.is_active:
         raise RuntimeError(
             f'{name}: the device is already active as "{_backend.name}". Import {package} before '
-            f"torch_mydev, and use `python -m {package}` for its commands, or set MYDEV_PACKAGE={package}."
+            f"torch_mydev, and use `python -m {package}` for its commands, or set "
+            f"MYDEV_PACKAGE={package}."
         )
     _backend.package = _backend.Package(name, package, Path(driver).resolve(), tuple(flags))
     _backend.name = name
@@ -41,7 +42,7 @@ def activate(
 def kernel(
     op: str | torch._ops.OpOverload, *, backward: Callable[..., Any] | None = None
 ) -> Callable[[_Function], _Function]:
-    """Makes the function the device's kernel for an op, such as "aten::dot". Use it before `activate`.
+    """Makes the function the kernel of an op, such as "aten::dot". Use it before `activate`.
 
     The function gets all the op's arguments. If it returns NotImplemented, the call goes its usual
     way. Only a composite op takes a `backward`, which gets a gradient for each result and then the
@@ -68,8 +69,8 @@ def launch(
 ) -> bool:
     """Queues a kernel of the driver on the current stream, for the dtype of the first operand.
 
-    Returns False, and does nothing, if the driver lacks it or declines the call, or if an operand is
-    empty or on another device. A kernel that is not in the ABI has a name like "custom::blur".
+    Returns False, and does nothing, if the driver lacks it or declines the call, or if an operand
+    is empty or on another device. A kernel that is not in the ABI has a name like "custom::blur".
     """
     from torch_mydev import _C
 

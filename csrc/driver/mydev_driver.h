@@ -11,8 +11,8 @@
  *            stream runs in order; only events order two streams.
  * Errors.    A slot that fails returns a status and leaves a message for last_error(). Queued work
  *            that fails does not stop its stream: stream_query() or stream_synchronize() reports
- *            the first such failure, once. After MYDEV_ERROR_PERMANENT, the runtime refuses all
- * work. Ownership. Arrays and strings that are passed in are borrowed for the call only.
+ *            the first such failure, once. After MYDEV_ERROR_PERMANENT, no more work comes.
+ * Ownership. Arrays and strings that are passed in are borrowed for the call only.
  */
 #ifndef MYDEV_DRIVER_H
 #define MYDEV_DRIVER_H

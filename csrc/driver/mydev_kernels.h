@@ -2,7 +2,9 @@
  *
  * Each entry lists the operands, then the scalars, in order. `?` marks an operand that may be
  * MYDEV_ABSENT. No operand is empty, and no output overlaps another operand unless its entry says
- * so. T is the dtype that the kernel was looked up for. Sums are kept in A, which is float64 if T
+ * so. A backward kernel's operands are as its forward's, `?` included.
+ *
+ * T is the dtype that the kernel was looked up for. Sums are kept in A, which is float64 if T
  * is, and else float32. "Any T" is a floating-point dtype of 2 bytes or more, a signed integer,
  * uint8 or bool.
  */
@@ -143,7 +145,7 @@
  *
  *   a         in   T [B, M, K]
  *   b         in   T [B, K, N]
- *   addend    in?  T [B, M, N]
+ *   addend    in?  T [B, M, N]; it is absent if beta is 0
  *   output    out  T [B, M, N]; it may be exactly the addend
  *
  *   alpha (real), beta (real) */

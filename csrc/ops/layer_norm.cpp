@@ -12,7 +12,7 @@ std::optional<Norm> over_last_dims(const at::Tensor& input, const Shape& shape,
   const auto has_shape = [&](const at::Tensor& t) { return !t.defined() || t.sizes() == shape; };
   const int64_t outer = input.dim() - std::ssize(shape), length = c10::multiply_integers(shape);
   if (shape.empty() || outer < 0 || input.sizes().slice(outer) != shape || length == 0 ||
-      !has_shape(weight) || !has_shape(bias) || !input.is_contiguous()) {
+      !has_shape(weight) || !has_shape(bias)) {
     return std::nullopt;
   }
   const int64_t rows = input.numel() / length;
@@ -22,7 +22,8 @@ std::optional<Norm> over_last_dims(const at::Tensor& input, const Shape& shape,
 std::optional<Normalized> normalize_layer(const at::Tensor& input, const Shape& shape,
                                           const at::Tensor& weight, const at::Tensor& bias,
                                           double eps) {
-  const std::optional<Norm> norm = over_last_dims(input, shape, weight, bias);
+  const at::Tensor dense = input.contiguous();
+  const std::optional<Norm> norm = over_last_dims(dense, shape, weight, bias);
   auto results = norm && norm->fits(MYDEV_NORM_FORWARD) ? norm->with_cpu_dtypes(norm->forward(eps))
                                                         : std::nullopt;
   if (!results) return std::nullopt;
@@ -37,7 +38,8 @@ std::optional<Normalized> normalize_layer_backward(const at::Tensor& grad, const
                                                    const at::Tensor& invstd,
                                                    const at::Tensor& weight, const at::Tensor& bias,
                                                    std::array<bool, 3> wanted) {
-  const std::optional<Norm> norm = over_last_dims(input, shape, weight, bias);
+  const at::Tensor dense = input.contiguous();
+  const std::optional<Norm> norm = over_last_dims(dense, shape, weight, bias);
   if (!norm || !norm->fits(MYDEV_NORM_BACKWARD) || (wanted[1] && !weight.defined()) ||
       (wanted[2] && !bias.defined()))
     return std::nullopt;

@@ -1,4 +1,4 @@
-// The one way to give an op a kernel of the device's own. docs/porting.md has examples.
+// The one way to give an op a kernel of the device's own. docs/forking.md has examples.
 //
 //   static Maybe cumsum(const at::Tensor& self, int64_t dim, std::optional<at::ScalarType> dtype);
 //   MYDEV_NATIVE("cumsum", cumsum, "cumsum");

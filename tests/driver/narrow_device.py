@@ -18,7 +18,10 @@ def test_a_dtype_that_it_lacks_is_refused_by_name():
         lambda: x.sum(dtype=torch.float64),
         lambda: x.float_power(2),
     ):
-        pytest.raises(TypeError, make).match("mydev:0 does not support float64; its dtypes .*float32")
+        with pytest.raises(
+            TypeError, match="mydev:0 does not support float64; its dtypes .*float32"
+        ):
+            make()
     assert (x * 0.5).tolist() == [0.5, 0.5]
 
 
@@ -31,7 +34,9 @@ def test_torch_lists_its_dtypes():
 
 
 def test_no_buffer_is_larger_than_the_largest():
-    assert torch.zeros(8 << 20, dtype=torch.uint8, device="mydev").sum(dtype=torch.uint8).item() == 0
+    assert (
+        torch.zeros(8 << 20, dtype=torch.uint8, device="mydev").sum(dtype=torch.uint8).item() == 0
+    )
     assert torch.ones(3 << 20, dtype=torch.uint8, device="mydev")[-1].item() == 1
     with pytest.raises(torch.OutOfMemoryError, match=r"largest allocation is 8\.00 MiB"):
         torch.empty((8 << 20) + 1, dtype=torch.uint8, device="mydev")
@@ -78,5 +83,8 @@ def test_a_permanent_error_ends_all_use():
 
     x = torch.ones(2, device="mydev")
     for use in (lambda: torch.mydev._sleep(1000), lambda: x + 1, x.cpu, torch.mydev.synchronize):
-        pytest.raises(torch.AcceleratorError, use).match("it failed. The device can't be used again")
+        with pytest.raises(
+            torch.AcceleratorError, match="it failed. The device can't be used again"
+        ):
+            use()
     assert _C.clear_fault()

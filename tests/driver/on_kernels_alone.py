@@ -13,7 +13,9 @@ from support import assert_same_as_cpu
 SMALL = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "vocab_size": 100}
 MODELS = {
     "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**SMALL, bos_token_id=1, eos_token_id=2)),
-    "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(**SMALL, num_key_value_heads=2, intermediate_size=64)),
+    "llama": lambda: hf.LlamaForCausalLM(
+        hf.LlamaConfig(**SMALL, num_key_value_heads=2, intermediate_size=64)
+    ),
     "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(**SMALL, intermediate_size=64)),
     "resnet": lambda: hf.ResNetForImageClassification(
         hf.ResNetConfig(embedding_size=8, hidden_sizes=[16, 32], depths=[1, 1], num_labels=5)
@@ -41,13 +43,16 @@ def test_adamw_steps_match_the_cpus(name):
 
     def train(device):
         model, seen = copy.deepcopy(start).to(device), []
-        # A gradient that is 0 but for rounding, as a key's bias has, would swing with the usual eps.
+        # With the usual eps, a gradient that is 0 but for rounding would move a key's bias.
         optimizer = torch.optim.AdamW(model.parameters(), 1e-3, eps=1e-4)
         for _ in range(3):
             optimizer.zero_grad()
             loss = model(**moved(batch, device)).loss
             loss.backward()
-            seen += [loss.item(), [parameter.grad.to("cpu", copy=True) for parameter in model.parameters()]]
+            seen += [
+                loss.item(),
+                [parameter.grad.to("cpu", copy=True) for parameter in model.parameters()],
+            ]
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
             optimizer.step()
         return seen, moved(model.state_dict(), "cpu")
@@ -70,7 +75,11 @@ def test_training_with_dropout_lowers_the_loss(name):
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"num_beams": 2}, {"do_sample": True, "top_k": 3, "top_p": 1e-3, "repetition_penalty": 1.3}],
+    [
+        {},
+        {"num_beams": 2},
+        {"do_sample": True, "top_k": 3, "top_p": 1e-3, "repetition_penalty": 1.3},
+    ],
     ids=["greedy", "beams", "sampled from one token"],
 )
 def test_decoders_generate_the_cpus_tokens(name, options):
@@ -79,7 +88,11 @@ def test_decoders_generate_the_cpus_tokens(name, options):
 
     def generate(device):
         inputs = moved(batch, device)
-        return model.to(device).generate(**inputs, **options, max_new_tokens=6, pad_token_id=0).tolist()
+        return (
+            model.to(device)
+            .generate(**inputs, **options, max_new_tokens=6, pad_token_id=0)
+            .tolist()
+        )
 
     assert generate("cpu") == generate("mydev")
 
@@ -107,7 +120,9 @@ def test_an_op_matches_the_cpu(call):
 
 def test_a_large_product():
     a, b = torch.randn(3, 200, 130), torch.randn(3, 170, 130)
-    assert_same_as_cpu(lambda a, b: a.baddbmm(a, b.mT[:, :, :130], beta=2), a, b, rtol=1e-5, atol=1e-4)
+    assert_same_as_cpu(
+        lambda a, b: a.baddbmm(a, b.mT[:, :, :130], beta=2), a, b, rtol=1e-5, atol=1e-4
+    )
 
 
 def test_an_op_that_needs_a_missing_kernel_is_named_and_changes_nothing():
@@ -131,7 +146,7 @@ def test_random_numbers_follow_the_seed_and_a_graph_draws_new_ones():
     torch.manual_seed(1)
     first, second = draw().cpu(), draw().cpu()
     assert abs(first.mean() - 0.5) < 0.15 and abs(first.var() - 13 / 12) < 0.2
-    with torch.mydev.graph(graph := torch.mydev.CUDAGraph()):
+    with torch.mydev.graph(graph := torch.mydev.Graph()):
         drawn = draw()
     torch.manual_seed(1)
     for expected in (first, second):

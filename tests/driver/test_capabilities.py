@@ -1,6 +1,6 @@
 """What a driver says of its devices, on the host driver with limits put in."""
 
-from support import ROOT, run_tests, run_python
+from support import ROOT, run_python, run_tests
 from support.conformance import conformance
 from support.drivers import build_driver
 

@@ -5,7 +5,7 @@ import pytest
 from support import ROOT, run, run_python, run_tests
 from support.conformance import conformance
 from support.drivers import MINIMAL, VERSION_1_0, build_driver
-from torch_mydev._backend import build, recipe
+from torch_mydev._backend import build
 
 TRY_THEN_RECOVER = """
     import os, torch, torch_mydev

@@ -31,9 +31,12 @@ def test_the_released_starter_of_version_1_0_runs_unchanged(tmp_path):
     sources = released.glob("drivers/starter/*.cpp")
     run(["c++", "-std=c++20", "-shared", "-fPIC", f"-I{released}", *sources, "-o", library])
     run([sys.executable, "-m", "torch_mydev", "check-driver", library])
-    code = TRAINS + """
+    code = (
+        TRAINS
+        + """
         from torch_mydev import _C
         assert _C.driver_version() == (1, 0)
         assert torch.ones(2, dtype=torch.complex64, device="mydev").sum().item() == 2
     """
+    )
     assert run_python(code, MYDEV_DRIVER=library, MYDEV_COMPARE=1).stderr == ""

@@ -25,7 +25,9 @@ def acme(project, tmp_path_factory):
     create("acme", folder, driver_only=True)
     for name, target in (("kernels.cpp", "driver/more.cpp"), ("kernels.py", "kernels.py")):
         (folder / "torch_acme" / target).write_bytes((HERE / name).read_bytes())
-    (folder / "torch_acme/driver/plain.c").write_text("int plain(void) { int new = 0; return new; }")
+    (folder / "torch_acme/driver/plain.c").write_text(
+        "int plain(void) { int new = 0; return new; }"
+    )
     usual = {"cwd": folder, "XDG_CACHE_HOME": folder / "cache", "PYTHONPATH": ROOT}
     return lambda *arguments, **options: run([sys.executable, *arguments], **usual | options)
 
@@ -38,7 +40,16 @@ def test_it_is_small_and_needs_no_header_of_torch(project):
 
 
 def test_its_kernels_and_its_name(acme):
-    acme("-m", "pytest", "-q", "--noconftest", "-pno:cacheprovider", "-c", "pyproject.toml", HERE / "on_acme.py")
+    acme(
+        "-m",
+        "pytest",
+        "-q",
+        "--noconftest",
+        "-pno:cacheprovider",
+        "-c",
+        "pyproject.toml",
+        HERE / "on_acme.py",
+    )
 
 
 def test_a_wrong_kernel_is_caught_and_replayed_under_its_name(acme):
@@ -51,7 +62,9 @@ def test_a_wrong_kernel_is_caught_and_replayed_under_its_name(acme):
 
 def test_its_command_runs_a_program_under_the_sanitizer(acme, tmp_path):
     script = tmp_path / "script.py"
-    script.write_text("import torch_mydev, torch; print(torch.empty(3, device='acme').relu().cpu())")
+    script.write_text(
+        "import torch_mydev, torch; print(torch.empty(3, device='acme').relu().cpu())"
+    )
     process = acme("-m", "torch_acme", "run", "--sanitize", script, check=False)
     assert (process.returncode, "acme: summary" in process.stderr) == (1, True)
     assert re.search(r"SanitizerError.*acme:0", process.stderr, re.S)

@@ -1,4 +1,4 @@
-"""What `new` writes and refuses. test_guide.py builds and runs a project."""
+"""What `new` writes and refuses. test_forking.py builds and runs a project."""
 
 import ast
 import os
@@ -44,13 +44,13 @@ def test_it_is_a_whole_project_on_the_driver_to_fill_in(project):
 
 
 def test_its_guide_and_targets_are_about_it(project):
-    guide = (project / "docs/porting.md").read_text()
+    guide = (project / "docs/forking.md").read_text()
     assert 'QUUX_CHIP_NATIVE("dot"' in guide
     assert "namespace torch_quux_chip {" in guide
     assert "acme" not in guide.lower()
     assert " new " not in guide.split("## 2.")[0]
     for path in ("Makefile", ".ci/run", "docs/architecture.md"):
-        assert "test-port" not in (project / path).read_text()
+        assert "test-fork" not in (project / path).read_text()
 
 
 @pytest.mark.parametrize(

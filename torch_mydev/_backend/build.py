@@ -35,7 +35,7 @@ def folder() -> Path:
 
 
 def library_of(driver: str | Path) -> Path:
-    """Of a built-in driver's name, a vendor's folder of sources, or a library. It builds if need be."""
+    """Of a built-in driver's name, a folder of sources, or a library. It builds if need be."""
     if isinstance(driver, str):
         return ensure_built(fingerprint(), recipe.driver_file(driver)) / recipe.driver_file(driver)
     if not driver.is_dir():
@@ -114,7 +114,9 @@ def _build(folder: Path, expected: str, products: list[str], lines: _Lines) -> N
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            print(f"{_backend.name}: waiting for another process's build in {folder}", file=sys.stderr)
+            print(
+                f"{_backend.name}: waiting for another process's build in {folder}", file=sys.stderr
+            )
             fcntl.flock(lock, fcntl.LOCK_EX)
         if not is_current(folder, expected):
             # A library that is not asked for now must not pass for a current one later.
@@ -158,7 +160,8 @@ def _check_requirements() -> None:
     if tuple(map(int, torch.__version__.split(".")[:2])) < _OLDEST_TORCH:
         oldest = ".".join(map(str, _OLDEST_TORCH))
         raise BuildError(
-            f"{_backend.name}: torch {torch.__version__} is too old; run: pip install 'torch>={oldest}'"
+            f"{_backend.name}: torch {torch.__version__} is too old; run: pip install "
+            f"'torch>={oldest}'"
         )
     if shutil.which(recipe.compiler()[0]) is None:
         raise BuildError(

@@ -33,6 +33,14 @@ class Settings:
 
 def read() -> Settings:
     """Raises ValueError, naming the variable, for one that can't be used."""
+    try:
+        return _read()
+    except ValueError as error:
+        cause = str(error).removeprefix(f"{_backend.DEFAULT_NAME}: ")
+        raise ValueError(f"{_backend.name}: {cause}") from None
+
+
+def _read() -> Settings:
     gpu = _gpu()
     memory = _memory(default=gpu.memory if gpu else 0)
     return Settings(
@@ -59,7 +67,7 @@ def _gpu() -> gpus.Gpu | None:
     try:
         return find_gpu(text) if text else None
     except ValueError as error:
-        raise ValueError(f'{_backend.name}: MYDEV_GPU="{text}" {error}') from None
+        raise ValueError(f'MYDEV_GPU="{text}" {error}') from None
 
 
 def _driver() -> str | Path:
@@ -69,7 +77,7 @@ def _driver() -> str | Path:
     path = Path(os.path.expanduser(text)).absolute()
     if not os.path.isfile(path):
         raise ValueError(
-            f'{_backend.name}: MYDEV_DRIVER="{text}" is not a built-in driver '
+            f'MYDEV_DRIVER="{text}" is not a built-in driver '
             f"({', '.join(recipe.DRIVERS)}), and there is no file {path}"
         )
     return path
@@ -78,7 +86,7 @@ def _driver() -> str | Path:
 def _device_count(gpu: gpus.Gpu | None) -> int:
     if gpu and gpu.kind == "mps":
         if (text := read_setting("MYDEV_DEVICE_COUNT")) not in ("", "1"):
-            raise ValueError(f'{_backend.name}: MYDEV_DEVICE_COUNT="{text}" is not 1, and MPS has one device')
+            raise ValueError(f'MYDEV_DEVICE_COUNT="{text}" is not 1, and MPS has one device')
         return 1
     # Under torchrun, each of this machine's ranks gets a device.
     ranks = read_setting("LOCAL_WORLD_SIZE")
@@ -86,7 +94,7 @@ def _device_count(gpu: gpus.Gpu | None) -> int:
     text = read_setting("MYDEV_DEVICE_COUNT") or str(default)
     if not re.fullmatch(r"\+?[0-9]{1,9}", text) or not 1 <= int(text) <= _MAX_DEVICES:
         raise ValueError(
-            f'{_backend.name}: MYDEV_DEVICE_COUNT="{text}" is not a whole number from 1 to {_MAX_DEVICES}'
+            f'MYDEV_DEVICE_COUNT="{text}" is not a whole number from 1 to {_MAX_DEVICES}'
         )
     return int(text)
 
@@ -94,7 +102,7 @@ def _device_count(gpu: gpus.Gpu | None) -> int:
 def _fallback() -> int:
     text = read_setting("MYDEV_FALLBACK") or "allow"
     if text.lower() not in _FALLBACKS:
-        raise ValueError(f'{_backend.name}: MYDEV_FALLBACK="{text}" is not one of {", ".join(_FALLBACKS)}')
+        raise ValueError(f'MYDEV_FALLBACK="{text}" is not one of {", ".join(_FALLBACKS)}')
     return _FALLBACKS.index(text.lower())
 
 
@@ -128,10 +136,10 @@ def _memory(default: int) -> int:
         return 0 if text else default
     size = parse_bytes(text)
     if size is None:
-        raise ValueError(f'{_backend.name}: MYDEV_MEMORY="{text}" is not a size; write it like 512MiB or 2GB')
+        raise ValueError(f'MYDEV_MEMORY="{text}" is not a size; write it like 512MiB or 2GB')
     if not _LEAST_MEMORY <= size < 2**63:
         raise ValueError(
-            f'{_backend.name}: MYDEV_MEMORY="{text}" is {size:.0f} bytes, but must be from 2MiB to 2**63; '
+            f'MYDEV_MEMORY="{text}" is {size:.0f} bytes, but must be from 2MiB to 2**63; '
             "write it like 512MiB or 2GB"
         )
     return int(size)
@@ -145,7 +153,7 @@ def _link_bandwidth() -> float:
     # Gb/s is bits to most who write it, and a guess could be wrong by a factor of 8.
     if rate is None or rate < 1000 or re.search(r"[KMGT]i?b", text):
         raise ValueError(
-            f'{_backend.name}: MYDEV_LINK_BANDWIDTH="{text}" is not a rate in bytes of 1KB/s or more; '
+            f'MYDEV_LINK_BANDWIDTH="{text}" is not a rate in bytes of 1KB/s or more; '
             "write it like 12GB/s"
         )
     return rate

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from collections import Counter
 from pathlib import Path
 
 from torch_mydev import _backend
@@ -42,11 +43,16 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"check-driver: {error}", file=sys.stderr)
         return 2
 
-    failures = 0
+    counts: Counter[str] = Counter()
     for check, verdict, message in check_driver(library, arguments.timeout, arguments.k):
         print(f"{verdict:<8}{check:<29} {message}".rstrip(), flush=True)
-        failures += verdict == "FAILED"
-    print(f"{failures} failed" if failures else "the driver keeps the contract")
+        counts[verdict] += 1
+    failures, skipped = counts["FAILED"], counts["skipped"]
+    print(
+        f"{failures} failed" if failures else "the driver keeps the contract",
+        f"; {skipped} of its kernels were not checked" if skipped else "",
+        sep="",
+    )
     return 1 if failures else 0
 
 

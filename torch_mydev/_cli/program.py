@@ -44,7 +44,10 @@ def run(command: list[str], folder_variable: str) -> tuple[int, list[Any]]:
         status = _wait_for(command)
         processes = figures.read(folder)
     if status < 0:
-        print(f"{_backend.name}: the program ended by a signal: {signal.strsignal(-status)}", file=sys.stderr)
+        print(
+            f"{_backend.name}: the program ended by a signal: {signal.strsignal(-status)}",
+            file=sys.stderr,
+        )
     return (status if status >= 0 else 128 - status), processes
 
 

@@ -22,7 +22,9 @@ def _finish() -> bool:
 
     failures = _C.finish_remaining_work()
     for failure in failures:
-        print(f"{_backend.name}: work that the program left queued failed: {failure}", file=sys.stderr)
+        print(
+            f"{_backend.name}: work that the program left queued failed: {failure}", file=sys.stderr
+        )
     return bool(failures)
 
 

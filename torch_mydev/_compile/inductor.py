@@ -52,7 +52,8 @@ class _Check(CustomGraphModulePass):
     def __call__(self, module: torch.fx.GraphModule) -> None:
         if any(node.meta.get("custom", {}).get("stream") for node in module.graph.nodes):
             raise NotImplementedError(
-                f"{_backend.name}: a compiled function can't switch streams; enter the stream outside it"
+                f"{_backend.name}: a compiled function can't switch streams; enter the stream "
+                "outside it"
             )
 
     def uuid(self) -> object:
@@ -124,8 +125,8 @@ class _Refused(wrapper.PythonWrapperCodegen):
     @staticmethod
     def create(*arguments: Any) -> NoReturn:
         raise NotImplementedError(
-            f"{_backend.name}: Inductor's cpp_wrapper and fx_wrapper options, and so AOTInductor, are not "
-            "supported: their code would read the device's pointers"
+            f"{_backend.name}: Inductor's cpp_wrapper and fx_wrapper options, and so AOTInductor, "
+            "are not supported: their code would read the device's pointers"
         )
 
 

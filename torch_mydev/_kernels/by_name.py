@@ -1,4 +1,4 @@
-"""A driver's kernels for whole aten ops, under names like "aten::dot". mydev_kernels.h has the rules."""
+"""A driver's kernels with names like "aten::dot". mydev_kernels.h has their rules."""
 
 from collections.abc import Iterator
 from typing import Any

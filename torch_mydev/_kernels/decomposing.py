@@ -26,6 +26,7 @@ from torch_mydev._kernels.schemas import (
     find,
     functional_form,
     on_meta,
+    share_storage,
     tensors_in,
     written,
 )
@@ -79,6 +80,9 @@ def _decompose(op: Op, arguments: list[Any]) -> Any:
         torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
     )
+    # The CPU resizes an image of bytes in fixed point, which rounds in its own way.
+    if "upsample" in op.name() and not arguments[0].is_floating_point():
+        return NotImplemented
     for way in _ways(op):
         if way in known.failed:
             continue
@@ -114,7 +118,7 @@ def _known(*kind_of_call: Hashable) -> _Known:
     return _Known()
 
 
-def _describe(value: Any) -> Hashable:
+def _describe(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return value.dtype, value.shape, value.stride(), value.device
     if isinstance(value, list):
@@ -169,7 +173,7 @@ def _through_functional(op: Op, functional: Op, *args: Any, **kwargs: Any) -> An
     is_out = len(inputs) < len(arguments)
     # The CPU's kernels have rules of their own for a target that overlaps an input.
     if any(
-        _overlap(x, target)
+        share_storage(x, target)
         for x in (tensors_in(inputs) if is_out else others)
         for target in targets
     ):
@@ -194,10 +198,6 @@ def _through_functional(op: Op, functional: Op, *args: Any, **kwargs: Any) -> An
                 target.as_strided_(result.shape, result.stride())
         target.copy_(result)
     return targets[0] if len(targets) == 1 else tuple(targets)
-
-
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return bool(torch._C._is_alias_of(a, b))
 
 
 def _shapes(op: Op, way: Callable[..., Any], arguments: list[Any]) -> Any:
@@ -225,7 +225,7 @@ def _conformed(results: Any, shaped: Any, arguments: list[Any]) -> Any:
             raise _NoKernel
         size = result.numel() * result.itemsize
         is_own = result.untyped_storage().nbytes() == size and not any(
-            _overlap(result, x) for x in taken
+            share_storage(result, x) for x in taken
         )
         if is_widened or result.stride() != like.stride() or not is_own:
             result = torch.empty_like(like, device=result.device).copy_(result)

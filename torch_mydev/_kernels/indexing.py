@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_mydev._kernels.schemas import share_storage
 from torch_mydev._kernels.table import aten, decomposes
 
 _MASKS = (torch.bool, torch.uint8)
@@ -31,7 +32,7 @@ def _fill(x: Tensor, value: Any = 0) -> Any:
     )
     return (
         x.copy_(value)
-        if value.dim() == 0 and not overlaps and not torch._C._is_alias_of(x, value)
+        if value.dim() == 0 and not overlaps and not share_storage(x, value)
         else NotImplemented
     )
 

@@ -1,4 +1,4 @@
-"""The fused Adam and AdamW steps, which `transformers.Trainer` asks for, in terms of pointwise ops."""
+"""Fused Adam and AdamW, which `transformers.Trainer` asks for, in terms of pointwise ops."""
 
 import math
 from functools import partial

@@ -109,6 +109,7 @@ def _differentiate(
     results = results if isinstance(results, tuple | list) else [results]
     if len(results) != (count := sum("Tensor" in str(x.type) for x in op._schema.arguments)):
         raise TypeError(
-            f"the backward of {op.name()} gave {len(results)} gradients for {count} tensor arguments"
+            f"the backward of {op.name()} gave {len(results)} gradients for {count} tensor "
+            "arguments"
         )
     return results

@@ -40,13 +40,17 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
     return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
 
 
+def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
+
+
 def written(op: Op, arguments: Sequence[Any]) -> list[torch.Tensor]:
     pairs = zip(op._schema.arguments, arguments, strict=True)
     return tensors_in([value for parameter, value in pairs if parameter.is_write])
 
 
 def on_meta(arguments: Sequence[Any]) -> list[Any]:
-    """The same call with no memory. Its results have the shapes and strides that fake tensors do."""
+    """The same call with no memory. Its results are shaped as fake tensors are."""
 
     def convert(value: Any) -> Any:
         if isinstance(value, torch.Tensor) and not (value.is_cpu and value.dim() == 0):

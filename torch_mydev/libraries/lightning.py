@@ -25,8 +25,8 @@ class _Accelerator(Accelerator):
     def setup(self, trainer: Trainer) -> None:
         if not isinstance(trainer.strategy, SingleDeviceStrategy):
             raise NotImplementedError(
-                f"{_backend.name}: Lightning's {type(trainer.strategy).__name__} is not supported; leave out "
-                "`strategy` and `num_nodes` to train on one device"
+                f"{_backend.name}: Lightning's {type(trainer.strategy).__name__} is not "
+                "supported; leave out `strategy` and `num_nodes` to train on one device"
             )
 
     def setup_device(self, device: torch.device) -> None:
@@ -56,7 +56,9 @@ class _Accelerator(Accelerator):
                 "pass 1, or one index like [0]"
             )
         if indices[0] not in range(count):
-            raise ValueError(f"{_backend.name}: got devices={devices}, but the devices are 0 to {count - 1}")
+            raise ValueError(
+                f"{_backend.name}: got devices={devices}, but the devices are 0 to {count - 1}"
+            )
         return indices
 
     @staticmethod
@@ -68,8 +70,9 @@ class _Accelerator(Accelerator):
         # On a GPU, `devices="auto"` would join them.
         if (ranks := int(os.environ.get("WORLD_SIZE", 1))) > 1:
             raise NotImplementedError(
-                f"{_backend.name}: Lightning trains on one device, so each of the launcher's {ranks} ranks "
-                "would train alone; if that is meant, pass `devices` one index like [0]"
+                f"{_backend.name}: Lightning trains on one device, so each of the launcher's "
+                f"{ranks} ranks would train alone; if that is meant, pass `devices` one index "
+                "like [0]"
             )
         return 1
 
@@ -108,7 +111,8 @@ def _move(scaler: torch.amp.GradScaler) -> None:
     if scaler._device == "cuda" and not scaler.is_enabled():
         if not hasattr(scaler, _SETTINGS):
             raise ValueError(
-                f"{_backend.name}: torch has turned off this GradScaler for CUDA, and dropped its settings; "
+                f"{_backend.name}: torch has turned off this GradScaler for CUDA, and dropped its "
+                "settings; "
                 f'make it with GradScaler("{_backend.name}", ...)'
             )
         torch.amp.GradScaler.__init__(

@@ -52,6 +52,7 @@ void init(const MydevRuntime* given, int32_t* device_count) {
 void device_info(MydevDevice, MydevDeviceInfo* info) {
   std::snprintf(info->name, sizeof(info->name), "mydev host (%s)", instruction_set_name());
   info->total_memory = capacity;
+  if (info->size <= offsetof(MydevDeviceInfo, capabilities)) return;
   info->capabilities.is_cpu = 1;
 }
 

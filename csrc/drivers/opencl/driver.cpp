@@ -39,6 +39,7 @@ void init(const MydevRuntime* runtime, int32_t* device_count) {
 void device_info(MydevDevice device, MydevDeviceInfo* info) {
   std::snprintf(info->name, sizeof(info->name), "%s", name_of(devices().at(device)).c_str());
   info->total_memory = memory_of(devices().at(device));
+  if (info->size <= offsetof(MydevDeviceInfo, capabilities)) return;
   info->capabilities.largest_buffer = largest_buffer_of(devices().at(device));
 }
 

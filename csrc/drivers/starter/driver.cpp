@@ -45,6 +45,7 @@ const char* last_error() {
 MydevStatus device_info(MydevDevice device, MydevDeviceInfo* info) {
   std::snprintf(info->name, sizeof(info->name), "starter %d", device);  // PORT
   info->total_memory = static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  if (info->size <= offsetof(MydevDeviceInfo, capabilities)) return MYDEV_OK;
   // PORT: change those of info->capabilities that do not hold, such as the dtypes.
   return MYDEV_OK;
 }

@@ -15,7 +15,9 @@ static void each(const MydevOperand& out, auto value) {
 static void gelu(const MydevOperand* t, const MydevScalar* s) {
   each(t[1], [&](int64_t i) {
     const float x = element<float>(t[0], i), inner = 0.7978845608f * (x + 0.044715f * x * x * x);
-    return x / 2 * (1 + (std::strcmp(s[0].text, "tanh") == 0 ? std::tanh(inner) : std::erf(x / std::sqrt(2.f))));
+    return x / 2 *
+           (1 + (std::strcmp(s[0].text, "tanh") == 0 ? std::tanh(inner)
+                                                     : std::erf(x / std::sqrt(2.f))));
   });
 }
 
@@ -28,13 +30,16 @@ static void clamp(const MydevOperand* t, const MydevScalar* s) {
 
 // Lists, on one dimension.
 static void roll(const MydevOperand* t, const MydevScalar* s) {
-  each(t[1], [&](int64_t i) { return element<float>(t[0], (i - s[1].integer + count(t[0])) % count(t[0])); });
+  each(t[1], [&](int64_t i) {
+    return element<float>(t[0], (i - s[1].integer + count(t[0])) % count(t[0]));
+  });
 }
 
 // A list of tensors, of one dimension.
 static void cat(const MydevOperand* t, const MydevScalar* s) {
   for (int64_t k = 0, next = 0; k < s[0].integer; ++k) {
-    for (int64_t i = 0; i < count(t[k]); ++i) element<float>(t[s[0].integer], next++) = element<float>(t[k], i);
+    for (int64_t i = 0; i < count(t[k]); ++i)
+      element<float>(t[s[0].integer], next++) = element<float>(t[k], i);
   }
 }
 

@@ -67,7 +67,9 @@ def test_a_kernel_in_python_comes_first_and_may_decline(shape, last):
 def test_results_must_fit_the_schema():
     x = torch.randn(2, 3)
     assert torch.equal(x.acme().aminmax(dim=1).max.cpu(), x.amax(1))
-    with pytest.raises(TypeError, match="a kernel returned a Tensor that does not fit aten::aminmax"):
+    with pytest.raises(
+        TypeError, match="a kernel returned a Tensor that does not fit aten::aminmax"
+    ):
         x.acme().aminmax()
 
 
@@ -92,7 +94,8 @@ def test_the_name_is_in_messages_and_checkpoints():
     assert x.is_acme and torch.acme.get_device_name(1) == "acme 1"
     assert not hasattr(torch, "mydev")
     for call in (lambda: x + x.cpu(), lambda: x.to("acme:9"), lambda: x.new_empty(1 << 50)):
-        message = str(pytest.raises(RuntimeError, call).value)
-        assert "acme" in message and "mydev" not in message
+        with pytest.raises(RuntimeError, match="acme") as caught:
+            call()
+        assert "mydev" not in str(caught.value)
     torch.save(x, file)
     assert b"acme:1" in file.getvalue() and b"mydev" not in file.getvalue()

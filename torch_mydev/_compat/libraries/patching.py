@@ -36,6 +36,7 @@ def wrap(owner: type, name: str) -> Callable[[Callable[..., Any]], None]:
 def refuse(owner: type, missing: str) -> NoReturn:
     library = owner.__module__.partition(".")[0]
     raise RuntimeError(
-        f"{_backend.name}: this release of {library} has no {missing}, without which its {owner.__name__} "
-        "would be wrong on the device; install the release that docs/libraries.md names"
+        f"{_backend.name}: this release of {library} has no {missing}, without which its "
+        f"{owner.__name__} would be wrong on the device; install the release that "
+        "docs/libraries.md names"
     )

@@ -47,7 +47,8 @@ def describe(processes: list[dict[str, Any]]) -> str:
         f"{size_text(peak)} on {_backend.name}:{device}" for device, peak in sorted(peaks.items())
     ]
     lines = [
-        f"{_backend.name}: summary" + (f" of {len(processes)} processes" if len(processes) > 1 else ""),
+        f"{_backend.name}: summary"
+        + (f" of {len(processes)} processes" if len(processes) > 1 else ""),
         f"  peak device memory: {', '.join(devices) or '0 B'}",
         f"  moved: {size_text(to_device)} to the device, {size_text(to_host)} to the host",
         f"  host waits: {waits.total():,}",

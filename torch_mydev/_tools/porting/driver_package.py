@@ -14,9 +14,9 @@ python -m torch_@name@ demo
 .ci/run
 ```
 
-The driver is `torch_@name@/driver/`, where each line to replace is marked `PORT`. An import compiles
-what has changed. Ops that it has no kernel for run on the CPU. torch-mydev's `docs/porting.md` gives
-the order of the work, and its settings apply here too.
+The driver is `torch_@name@/driver/`, where each line to replace is marked `PORT`. An import
+compiles what has changed. Ops that it has no kernel for run on the CPU. torch-mydev's
+`docs/porting.md` gives the order of the work, and its settings apply here too.
 """,
     "pyproject.toml": """\
 [build-system]
@@ -44,7 +44,7 @@ testpaths = ["tests"]
     ".gitignore": "__pycache__/\n*.egg-info/\n.venv/\nbuild/\ndist/\n",
     ".ci/run": """\
 #!/usr/bin/env bash
-# TORCH_MYDEV says where pip finds torch-mydev, such as a wheel or a git URL, unless it is installed.
+# Unless torch-mydev is installed, set TORCH_MYDEV to its wheel or its git URL.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -134,5 +134,10 @@ def test_a_checkpoint_comes_back_to_the_device(tmp_path):
 def files(name: str) -> dict[str, bytes]:
     texts = dict(_FILES)
     for file in sorted((recipe.SOURCES / "drivers/starter").glob("[!.]*")):
-        texts[f"torch_@name@/driver/{file.name}"] = file.read_text("utf-8").replace('"starter', '"@name@')
-    return {path.replace("@name@", name): text.replace("@name@", name).encode() for path, text in texts.items()}
+        texts[f"torch_@name@/driver/{file.name}"] = file.read_text("utf-8").replace(
+            '"starter', '"@name@'
+        )
+    return {
+        path.replace("@name@", name): text.replace("@name@", name).encode()
+        for path, text in texts.items()
+    }

@@ -16,8 +16,14 @@ _PACKAGE = Path(__file__).resolve().parents[2]
 _TITLE = NAME.title().replace("_", "")
 _SHORTEST = 3  # Macros start with the name, and those of a shorter one meet the system's.
 # The guide starts with `new`, and a binary file keeps this project's name.
-_LEFT_OUT = [f"tests/porting/{name}" for name in ("test_forking.py", "test_call_v1.py", "call_v1.pt")]
-_ABOUT_A_PACKAGE = ("docs/porting.md", "tests/porting/test_guide.py", "tests/porting/test_package.py")
+_LEFT_OUT = [
+    f"tests/porting/{name}" for name in ("test_forking.py", "test_call_v1.py", "call_v1.pt")
+]
+_ABOUT_A_PACKAGE = (
+    "docs/porting.md",
+    "tests/porting/test_guide.py",
+    "tests/porting/test_package.py",
+)
 
 _README = """\
 # torch-mydev
@@ -151,9 +157,9 @@ def _for_a_vendor(path: str, text: str) -> str:
     if path in _ABOUT_A_PACKAGE:  # Their example may have the new name.
         return text.replace("acme", "widget")
     if path == "Makefile":
-        return re.sub(r"(?m)^# .*\ntest-port.*\n.*\n\n| test-port\S*", "", text)
+        return re.sub(r"(?m)^# .*\ntest-fork.*\n.*\n\n| test-fork\S*", "", text)
     if path == "docs/architecture.md":
-        return re.sub(r"(?m)^\| `make test-port`.*\n", "", text)
+        return re.sub(r"(?m)^\| `make test-fork`.*\n", "", text)
     if path == ".ci/run":
         return text.replace(" lint build", " build")
     return text

@@ -88,7 +88,9 @@ class Call:
         except Wrong as fault:
             return str(fault)
         if kind == Kind.REFUSED:
-            _say_once(f"{_backend.name}: {self.op} is not compared, since {run.why_nothing_compared}")
+            _say_once(
+                f"{_backend.name}: {self.op} is not compared, since {run.why_nothing_compared}"
+            )
         return None
 
     def _least_scale(self) -> float:
@@ -129,7 +131,8 @@ def start(arguments: list[Any], op: str, grad: Any) -> Callable[..., None] | Non
         call = Call(op, before[0], before[1], wanted)
         if fault := call.fault_in(found):
             raise RuntimeError(
-                f"{_backend.name}: {call} differs from the CPU: {fault}\n  {_where()}\n  {_save(call)}"
+                f"{_backend.name}: {call} differs from the CPU: {fault}\n  {_where()}\n  "
+                f"{_save(call)}"
             )
 
     return None if before is None else lambda results: _aside(lambda: finish(results))
