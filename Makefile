@@ -40,7 +40,7 @@ test-page: build $(INSTALLED)-test
 test-opencl: build $(INSTALLED)-test
 	$(BIN)/python -m pytest -m slow tests/driver/test_opencl.py -k "not full" $(ARGS)
 
-# Its long checks too. They need Debian's oclgrind and libclblast1.
+# Its long checks too. They need Debian's oclgrind.
 test-opencl-full: build $(INSTALLED)-test
 	$(BIN)/python -m pytest -m slow tests/driver/test_opencl.py $(ARGS)
 

@@ -45,16 +45,16 @@ def activate(name: str | None = None) -> None:
 
 def import_package() -> None:
     """The vendor's package that MYDEV_PACKAGE names, if there is none yet."""
-    if (
-        (module := entry.read_setting("MYDEV_PACKAGE"))
-        and _backend.package.driver is None
-        and not _backend.is_active
-    ):
-        if importlib.util.find_spec(module.partition(".")[0]) is None:
-            raise ValueError(
-                f'{_backend.name}: MYDEV_PACKAGE="{module}" is not a package that is installed'
-            )
+    module = entry.read_setting("MYDEV_PACKAGE")
+    if not module or _backend.package.driver is not None or _backend.is_active:
+        return
+    if importlib.util.find_spec(module.partition(".")[0]) is not None:
         importlib.import_module(module)
+    if _backend.package.driver is None:
+        raise ValueError(
+            f'mydev: MYDEV_PACKAGE="{module}" is not an installed package that calls '
+            "vendor.activate(); install it with pip"
+        )
 
 
 def activate_if_asked() -> None:

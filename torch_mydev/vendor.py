@@ -26,12 +26,7 @@ def activate(
     """
     if not Path(driver).exists():
         raise ValueError(f"{name}: the driver {driver} does not exist")
-    if _backend.is_active:
-        raise RuntimeError(
-            f'{name}: the device is already active as "{_backend.name}". Import {package} before '
-            f"torch_mydev, and use `python -m {package}` for its commands, or set "
-            f"MYDEV_PACKAGE={package}."
-        )
+    _refuse_if_active()
     _backend.package = _backend.Package(name, package, Path(driver).resolve(), tuple(flags))
     _backend.name = name
     # A command activates once it has read its arguments, if it needs the device.
@@ -55,6 +50,7 @@ def kernel(
     )
 
     def register(function: _Function) -> _Function:
+        _refuse_if_active()
         registration.add(overload, function, backward)
         return function
 
@@ -82,3 +78,12 @@ def main() -> int:
     from torch_mydev import _cli
 
     return _cli.main()
+
+
+def _refuse_if_active() -> None:
+    if _backend.is_active:
+        raise RuntimeError(
+            f'the device is already active as "{_backend.name}". A vendor\'s package defines its '
+            "kernels before it activates, and is imported before torch_mydev. For the tools, use "
+            "`python -m` with the package's name, or set MYDEV_PACKAGE to that."
+        )

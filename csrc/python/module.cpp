@@ -46,7 +46,8 @@ void bind_device(py::module_& m) {
 
 void bind_streams(py::module_& m) {
   m.def("default_stream", default_stream);
-  m.def("is_capturing", [] { return Capture::of(current_stream(-1)) != nullptr; });
+  m.def("is_capturing",
+        [] { return device_count() != 0 && Capture::of(current_stream(-1)) != nullptr; });
   m.def("is_high_priority", is_high_priority);
   m.def(
       "sleep", [](uint64_t nanoseconds) { sleep(current_stream(-1), nanoseconds); },

@@ -19,7 +19,7 @@ def test_a_dtype_that_it_lacks_is_refused_by_name():
         lambda: x.float_power(2),
     ):
         with pytest.raises(
-            TypeError, match="mydev:0 does not support float64; its dtypes .*float32"
+            TypeError, match=r"mydev:0 does not support float64; its dtypes .*float32"
         ):
             make()
     assert (x * 0.5).tolist() == [0.5, 0.5]
@@ -84,7 +84,7 @@ def test_a_permanent_error_ends_all_use():
     x = torch.ones(2, device="mydev")
     for use in (lambda: torch.mydev._sleep(1000), lambda: x + 1, x.cpu, torch.mydev.synchronize):
         with pytest.raises(
-            torch.AcceleratorError, match="it failed. The device can't be used again"
+            torch.AcceleratorError, match=r"it failed\. The device can't be used again"
         ):
             use()
     assert _C.clear_fault()

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import transformers as hf
 
 import torch_mydev
-from support import assert_same_as_cpu
+from support import assert_matches, assert_same_as_cpu, to_device
 
 SMALL = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "vocab_size": 100}
 MODELS = {
@@ -118,10 +118,17 @@ def test_an_op_matches_the_cpu(call):
     assert_same_as_cpu(call, torch.randn(2, 4, 5, 6, requires_grad=True), rtol=1e-5, atol=2e-5)
 
 
-def test_a_large_product():
-    a, b = torch.randn(3, 200, 130), torch.randn(3, 170, 130)
-    assert_same_as_cpu(
-        lambda a, b: a.baddbmm(a, b.mT[:, :, :130], beta=2), a, b, rtol=1e-5, atol=1e-4
+@pytest.mark.parametrize("size", [130, 1024])
+def test_a_large_product_at_an_offset_overwrites_nans(size):
+    a, b = torch.randn(2, 3, size, size)[:, 1:]
+    x, out = to_device(a), torch.full((2, size, size), torch.nan, device="mydev")
+    torch.bmm(x, to_device(b).mT, out=out)
+    assert_matches(out, (a.double() @ b.double().mT).float(), rtol=0, atol=size * 3e-7)
+    assert_matches(
+        x.baddbmm(x, out, alpha=1e-3, beta=2),
+        a.baddbmm(a, out.cpu(), alpha=1e-3, beta=2),
+        rtol=0,
+        atol=1e-4,
     )
 
 

@@ -40,7 +40,7 @@ def test_with_no_device_the_import_works_and_leaves_the_cpu_usable(tmp_path):
             lambda: torch.empty(0, device="mydev:0"),
             lambda: torch.Generator("mydev"),
             torch.mydev.Stream,
-            torch.mydev.synchronize,
+            lambda: torch.mydev.synchronize(0),
             torch.mydev.get_device_name,
         ):
             pytest.raises(RuntimeError, use).match("No mydev devices are available.*it failed")

@@ -107,3 +107,41 @@ def test_its_kernels_and_its_runtime_conform(tmp_path):
     process, results = conformance(tmp_path, *options, **OPENCL)
     assert process.returncode == 0, process.stdout + process.stderr
     assert all(results[f"ops/{op}/float32"]["verdict"] == "pass" for op in ops)
+
+
+@pytest.mark.slow
+def test_what_a_decomposition_cannot_take_goes_over_the_bridge():
+    code = """
+        import pytest, torch, torch_mydev
+        yes = torch.tensor(True, device="mydev")
+        assert (yes + yes).item() is True
+        with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
+            torch.cat([yes.expand(1, 2), yes.expand(1, 3)])
+    """
+    run_python(code, **OPENCL)
+
+
+@pytest.mark.slow
+def test_full_check_of_every_kernel():
+    run([sys.executable, "-m", "torch_mydev", "check-driver", "opencl"], **OPENCL)
+
+
+@pytest.mark.slow
+def test_full_quick_conformance(tmp_path):
+    process, _ = conformance(tmp_path, "--quick", **OPENCL)
+    assert process.returncode == 0, process.stdout + process.stderr
+
+
+@pytest.mark.slow
+def test_full_oclgrind_finds_no_breach_of_the_specification(tmp_path):
+    """It simulates OpenCL 1.2, and checks each call of the API and each access to memory."""
+    log = tmp_path / "oclgrind.log"
+    checks = ["--check-api", "--data-races", "--log", log]
+    tests = [
+        ROOT / "tests/driver/on_kernels_alone.py",
+        "-k",
+        "not large and not beams and not loss",
+    ]
+    command = ["oclgrind", *checks, sys.executable, "-m", "pytest", "-q", *tests]
+    run(command, timeout=3000, MYDEV_DRIVER="opencl", MYDEV_FALLBACK="error")
+    assert log.read_text() == ""

@@ -28,7 +28,7 @@ def acme(project, tmp_path_factory):
     (folder / "torch_acme/driver/plain.c").write_text(
         "int plain(void) { int new = 0; return new; }"
     )
-    usual = {"cwd": folder, "XDG_CACHE_HOME": folder / "cache", "PYTHONPATH": ROOT}
+    usual = {"cwd": folder, "XDG_CACHE_HOME": folder / "cache", "PYTHONPATH": f"{ROOT}:{folder}"}
     return lambda *arguments, **options: run([sys.executable, *arguments], **usual | options)
 
 
@@ -72,7 +72,12 @@ def test_its_command_runs_a_program_under_the_sanitizer(acme, tmp_path):
 
 def test_importing_it_too_late_says_what_to_do(acme):
     printed = acme("-c", "import torch_mydev, torch_acme", check=False).stderr
-    assert 'already active as "mydev". Import torch_acme before torch_mydev' in printed
+    assert re.search('already active as "mydev".* imported before torch_mydev', printed)
+
+
+def test_a_package_that_is_not_one_is_named():
+    printed = run_python("import torch_mydev", check=False, MYDEV_PACKAGE=" json ").stderr
+    assert 'MYDEV_PACKAGE="json" is not an installed package that calls' in printed
 
 
 def test_a_kernel_that_cannot_be_is_refused_where_it_is_written():

@@ -99,6 +99,8 @@ def get_device_name(device: Device = None) -> str:
 
 def synchronize(device: Device = None) -> None:
     """Waits for all streams of the device, and raises if queued work has failed."""
+    if device is None and _C.device_count() == 0:
+        return  # torch's profiler calls this, whether or not there is a device.
     torch._C._accelerator_synchronizeDevice(index_of(device))
 
 

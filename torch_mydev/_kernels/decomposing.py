@@ -8,8 +8,10 @@ decides them but the tensors' values. torch's Meta kernel then says whether the 
 which strides its results have.
 """
 
+import dis
 import functools
 import threading
+import traceback
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -91,9 +93,9 @@ def _decompose(op: Op, arguments: list[Any]) -> Any:
         except (_NoKernel, TypeError):  # The second is for a dtype that the device lacks.
             known.failed.add(way)
             continue
-        except Exception:
+        except Exception as error:
             # The bridge has torch's own words for a bad call. A failure of the device must show.
-            if _shapes(op, way, arguments) is not None:
+            if not _is_raised_by_torch(error) and _shapes(op, way, arguments) is not None:
                 raise
             return NotImplemented
         if results is NotImplemented:
@@ -111,6 +113,13 @@ def _decompose(op: Op, arguments: list[Any]) -> Any:
         except _NoKernel:
             known.failed.add(way)
     return NotImplemented
+
+
+def _is_raised_by_torch(error: Exception) -> bool:
+    """By a check in its Python, and not by an op that it calls."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_raise = frame.f_code.co_code[frame.f_lasti] == dis.opmap["RAISE_VARARGS"]
+    return is_raise and frame.f_globals["__name__"].partition(".")[0] == "torch"
 
 
 @functools.lru_cache(maxsize=4096)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from torch_mydev import _backend
 from torch_mydev._kernels import schemas
 from torch_mydev._kernels.schemas import Op
 
@@ -18,11 +17,7 @@ _THE_RUNTIMES = """empty empty_strided resize_ set_ is_set_to _lazy_clone record
 
 
 def add(op: Op, forward: _Function, backward: _Function | None) -> None:
-    """Raises ValueError or RuntimeError, so that activation can't fail halfway."""
-    if _backend.is_active:
-        raise RuntimeError(
-            f"the kernel for {op.name()} comes too late: import it before activate()"
-        )
+    """Raises ValueError, so that activation can't fail halfway."""
     _check(op)
     if op in _in_python:
         raise ValueError(f"{op.name()} has a kernel in Python already")

@@ -17,6 +17,7 @@ OURS: dict[Op, Callable[..., Any]] = {}
 UNFIT = {
     # These write to arguments that their schemas call inputs.
     *(aten.native_batch_norm, aten._native_batch_norm_legit, aten._batch_norm_with_update),
+    aten.multilabel_margin_loss_forward,  # It gives one sample's loss a dimension.
     aten.narrow_copy,  # The CPU's kernel takes every `out` for a contiguous one.
 }
 
