@@ -136,12 +136,10 @@ def test_full_quick_conformance(tmp_path):
 def test_full_oclgrind_finds_no_breach_of_the_specification(tmp_path):
     """It simulates OpenCL 1.2, and checks each call of the API and each access to memory."""
     log = tmp_path / "oclgrind.log"
-    checks = ["--check-api", "--data-races", "--log", log]
-    tests = [
-        ROOT / "tests/driver/on_kernels_alone.py",
-        "-k",
-        "not large and not beams and not loss",
-    ]
-    command = ["oclgrind", *checks, sys.executable, "-m", "pytest", "-q", *tests]
-    run(command, timeout=3000, MYDEV_DRIVER="opencl", MYDEV_FALLBACK="error")
+    checks = {"OCLGRIND_CHECK_API": 1, "OCLGRIND_DATA_RACES": 1, "OCLGRIND_LOG": log}
+    run_tests(
+        *("tests/driver/on_kernels_alone.py", "-k", "not large and not beams and not loss"),
+        OCL_ICD_VENDORS="/usr/lib/oclgrind/liboclgrind-rt-icd.so",
+        MYDEV_DRIVER="opencl", MYDEV_FALLBACK="error", **checks,
+    )
     assert log.read_text() == ""

@@ -39,6 +39,18 @@ void add_atomically(global T* total, T term) {
 }
 )";
 
+// Several work-items may write one element. OpenCL 1.2 has no atomics for the smaller types.
+constexpr const char* kPutAtomically = R"(
+#if DTYPE == 8
+#define PUT atomic_xchg
+#elif DTYPE == 1 && defined(cl_khr_int64_base_atomics)
+#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable
+#define PUT atom_xchg
+#else
+#define PUT(place, value) *place = value
+#endif
+)";
+
 // `move` is a statement about *table and AT(moved, i).
 std::function<void(Call&)> indexing(bool table_is_first, const std::string& move,
                                     const std::string& helpers = "") {
@@ -75,7 +87,7 @@ std::function<void(Call&)> indexing(bool table_is_first, const std::string& move
 
 const Offer kIndexing[] = {
     {MYDEV_GATHER, kBits, indexing(true, "AT(moved, i) = *table"), note_of},
-    {MYDEV_SCATTER, kBits, indexing(false, "*table = AT(moved, i)"), note_of},
+    {MYDEV_SCATTER, kBits, indexing(false, "PUT(table, AT(moved, i))", kPutAtomically), note_of},
     {MYDEV_SCATTER_ADD, kFloats + kLong,
      indexing(false, "add_atomically(table, AT(moved, i))", kAddAtomically), note_of},
 };
