@@ -195,7 +195,7 @@ def _warn_of_unmatched_patterns(patterns: list[str]) -> None:
 
     ops = _C.native_ops()
     for pattern in patterns:
-        if not any(_C.pattern_matches(pattern, op) for op in ops):
+        if not any(_C.pattern_matches(pattern, op) for op in registration.ops_to_force()):
             known = sorted({op.partition("::")[2].partition(".")[0].rstrip("_") for op in ops})
             warnings.warn(
                 f'{_backend.name}: "{pattern}" in MYDEV_FORCE_FALLBACK matches no native op; '

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "bridge/values.h"
+#include "core/callbacks.h"
 #include "core/device.h"
 
 namespace mydev {
@@ -22,15 +23,19 @@ bool pattern_matches(const std::string& pattern, const std::string& op) {
   });
 }
 
+static bool is_named(const std::string& op) {
+  return std::ranges::any_of(settings().forced_fallbacks, [&](const std::string& pattern) {
+    return pattern_matches(pattern, op);
+  });
+}
+
 bool force_fallback_if_named(const std::string& op) {
-  for (const std::string& pattern : settings().forced_fallbacks) {
-    if (pattern_matches(pattern, op)) forced.insert(op);
-  }
+  if (is_named(op)) forced.insert(op);
   return forced.contains(op);
 }
 
 bool is_forced_to_fall_back(const std::string& op) {
-  return forced.contains(op);
+  return callbacks::decompose != nullptr ? is_named(op) : forced.contains(op);
 }
 
 static std::string describe(const std::string& op, c10::ArrayRef<c10::IValue> arguments) {
@@ -47,7 +52,7 @@ static std::string describe(const std::string& op, c10::ArrayRef<c10::IValue> ar
 }
 
 void note_fallback(const std::string& op, c10::ArrayRef<c10::IValue> arguments) {
-  if (forced.contains(op)) return;
+  if (is_forced_to_fall_back(op)) return;
   TORCH_CHECK_NOT_IMPLEMENTED(settings().fallback != Fallback::kError, describe(op, arguments),
                               ", and MYDEV_FALLBACK=error forbids running it on the CPU");
 

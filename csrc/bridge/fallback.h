@@ -10,6 +10,7 @@ namespace mydev {
 // Asked of each native op at activation: whether its kernel is to be passed over. If so, its
 // fallbacks go unreported. The name is like aten::add_.Tensor.
 bool force_fallback_if_named(const std::string& op);
+// Where there are decompositions, that is any op that is named.
 bool is_forced_to_fall_back(const std::string& op);
 bool pattern_matches(const std::string& pattern, const std::string& op);
 

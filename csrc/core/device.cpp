@@ -27,6 +27,7 @@ std::string& why_no_device = *new std::string;
 bool forked = false;
 bool bad_fork = false;
 thread_local c10::DeviceIndex current = 0;
+thread_local uint64_t failures_thrown = 0;
 
 void parallel_for(int64_t begin, int64_t end, int64_t grain, void (*body)(int64_t, int64_t, void*),
                   void* context) {
@@ -123,7 +124,12 @@ bool in_bad_fork() {
   return bad_fork;
 }
 
+uint64_t driver_failures() {
+  return failures_thrown;
+}
+
 void throw_driver_error(MydevStatus status) {
+  ++failures_thrown;
   const char* message = table.last_error();
   if (status == MYDEV_ERROR_PERMANENT) {
     set_fault(c10::str(backend_name(), ": the driver ", table.name, " failed: ", message,

@@ -45,6 +45,9 @@ bool in_bad_fork();
 // Throws the driver's last error as the exception that suits the status.
 [[noreturn]] void throw_driver_error(MydevStatus status);
 
+// How often this thread has done so.
+uint64_t driver_failures();
+
 // Returns false for MYDEV_NOT_READY, and throws for a failure.
 inline bool check(MydevStatus status) {
   if (status != MYDEV_OK && status != MYDEV_NOT_READY) throw_driver_error(status);

@@ -25,8 +25,9 @@
  *   each number argument (real if T is floating-point, and else integer) */
 
 /* Any other aten op, from 1.1. The name is the overload's in full, like "aten::dot" or
- * "aten::cumprod.out", and kernel_name() must list it. torch's Meta kernel checks the call and
- * shapes the results. T is the dtype of the first operand. Operands have any strides and dtypes.
+ * "aten::flip", and kernel_name() must list it. It serves that overload alone. torch's Meta
+ * kernel shapes the results, and refuses most bad calls, but not all. T is the dtype of the first
+ * operand. Operands have any strides, and the floating-point inputs have one dtype.
  *
  *   each tensor argument, and each of a list   in?
  *   each argument that the op writes           out  exactly that input

@@ -5,7 +5,7 @@
 
 #include "bridge/bridge.h"
 #include "bridge/fallback.h"
-#include "core/callbacks.h"
+#include "ops/comparison.h"
 
 namespace mydev {
 namespace {
@@ -21,15 +21,6 @@ auto& package_kernels = *new std::map<std::string, std::pair<ForwardFunction, Ba
 bool is_composite(const c10::OperatorHandle& op) {
   return !op.hasKernelForDispatchKey(DispatchKey::CPU) &&
          op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd);
-}
-
-// The one value itself, or else a list.
-template <class T>
-c10::IValue one_or_all(const std::vector<T>& values) {
-  if (values.size() == 1) return values[0];
-  c10::impl::GenericList list(c10::AnyType::get());
-  for (const T& value : values) list.push_back(value);
-  return list;
 }
 
 // Also within a list. Undefined if there is none.
@@ -62,14 +53,14 @@ class NativeOp final : public Override {
   bool is_allowed() const override { return is_allowed_; }
 
   std::optional<Forward> try_forward(Arguments arguments) const override {
-    const Comparison compare = start_comparison(arguments, {});
+    const Comparison compare = start_comparison(signature_.name, arguments, {});
     std::optional<Forward> forward = as_one_call(arguments, [&] { return forward_(arguments); });
     if (forward && compare) compare(one_or_all(forward->results));
     return forward;
   }
 
   std::optional<Tensors> try_backward(const Backward& call, Arguments arguments) const override {
-    const Comparison compare = start_comparison(arguments, one_or_all(call.grads));
+    const Comparison compare = start_comparison(signature_.name, arguments, one_or_all(call.grads));
     auto grads = as_one_call(arguments, [&] { return options_.backward(call, arguments); });
     if (grads && compare) compare(*grads);
     return grads;
@@ -97,12 +88,6 @@ class NativeOp final : public Override {
   void replace_arguments(Forward forward, torch::jit::Stack& stack) const {
     torch::jit::drop(stack, signature_.arguments.size());
     std::ranges::move(forward.results, std::back_inserter(stack));
-  }
-
-  // What a native kernel calls is part of it, and is not compared on its own.
-  Comparison start_comparison(Arguments arguments, const c10::IValue& grad) const {
-    if (callbacks::start_comparison == nullptr || OpCall::current() != nullptr) return nullptr;
-    return callbacks::start_comparison(signature_.name, arguments, grad);
   }
 
   // Runs the body on the op's device, and has the tools count its launches as this op's.

@@ -105,7 +105,12 @@ Maybe Pointwise::run(Arguments arguments) const {
   // Halves are widened if the driver has no kernel for them, or if a number would be rounded to
   // one.
   bool widens = !Kernel(kernel, like.device(), common);
-  for (size_t i = 0; i < inputs.size(); ++i) widens |= takes_tensor(i) && !is_on_device(inputs[i]);
+  const auto is_number = [&](size_t i) {
+    if (!is_on_device(inputs[i])) return true;
+    const at::Tensor& tensor = inputs[i].toTensor();
+    return !is_predicate && tensor.dim() == 0 && tensor.itemsize() > 2;
+  };
+  for (size_t i = 0; i < inputs.size(); ++i) widens |= takes_tensor(i) && is_number(i);
   widens &= c10::isReducedFloatingType(common) && std::strcmp(kernel, "nextafter") != 0;
   const at::ScalarType dtype = widens ? at::kFloat : common;
   const Kernel found(kernel, like.device(), dtype);
@@ -128,8 +133,8 @@ Maybe Pointwise::run(Arguments arguments) const {
     const c10::IValue& value = inputs[i];
     if (is_on_device(value)) {
       given.push_back(value.toTensor());
-      converted.push_back(is_mask(parameters[i]) ? given.back()
-                                                 : given.back().to(common).to(dtype));
+      const at::Tensor& x = given.back();
+      converted.push_back(is_mask(parameters[i]) ? x : (is_number(i) ? x : x.to(common)).to(dtype));
       continue;
     }
     at::Scalar number = value.isTensor() ? value.toTensor().item() : value.toScalar();

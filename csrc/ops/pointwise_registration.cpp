@@ -38,12 +38,10 @@ Form form_of(const c10::FunctionSchema& schema) {
                                               : Form::kInPlace;
 }
 
-// Whether it has a derivative formula of its own, and no kernel for the device yet.
-bool can_be_native(const c10::OperatorHandle& op) {
-  using enum c10::DispatchKey;
-  return (op.hasKernelForDispatchKey(CPU) ||
-          op.hasKernelForDispatchKey(CompositeExplicitAutograd)) &&
-         !op.hasKernelForDispatchKey(PrivateUse1);
+// If not, it is composite, and a kernel serves only the calls that need no gradient.
+bool has_own_kernel(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(c10::DispatchKey::CPU) ||
+         op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutograd);
 }
 
 std::string short_name(const c10::OperatorHandle& op) {
@@ -66,7 +64,8 @@ void register_family(const std::vector<c10::OperatorHandle>& family) {
     const auto functional = std::ranges::find_if(family, [&](const c10::OperatorHandle& other) {
       return !other.schema().is_mutable() && kinds_of(other) == kinds;
     });
-    if (functional == family.end() || !can_be_native(op)) continue;
+    if (functional == family.end() || op.hasKernelForDispatchKey(c10::DispatchKey::PrivateUse1))
+      continue;
     // The op's own kernel comes before one that takes a tensor for its number.
     std::vector<Pointwise> ways;
     for (const auto& [of_kernel, name] : kernels) {
@@ -74,6 +73,7 @@ void register_family(const std::vector<c10::OperatorHandle>& family) {
         return taken == given || (taken == 'T' && given == 'n');
       };
       if (!std::ranges::equal(kinds_of(of_kernel), kinds, serves)) continue;
+      if (!has_own_kernel(op) && has_own_kernel(of_kernel)) continue;  // It calls that op anyway.
       ways.insert(kinds_of(of_kernel) == kinds ? ways.begin() : ways.end(),
                   {name, of_kernel, *functional, form_of(op.schema())});
     }

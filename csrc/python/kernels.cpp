@@ -2,7 +2,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
-#include "core/callbacks.h"
+#include "ops/comparison.h"
 #include "ops/native.h"
 #include "ops/random.h"
 #include "python/bindings.h"
@@ -26,10 +26,15 @@ bool decompose_in_python(const c10::OperatorHandle& op, torch::jit::Stack& stack
   const auto arguments =
       arguments_to_python(schema, torch::jit::last(stack, schema.arguments().size()));
   if (!arguments) return false;
-  const py::object results = python_decompose(c10::toString(op.operator_name()), *arguments);
+  const std::string name = c10::toString(op.operator_name());
+  const Comparison compare =
+      start_comparison(name, torch::jit::last(stack, schema.arguments().size()), {});
+  const py::object results = python_decompose(name, *arguments);
   if (is_declined(results)) return false;
   torch::jit::drop(stack, schema.arguments().size());
-  std::ranges::move(results_from_python(schema, results), std::back_inserter(stack));
+  std::vector<c10::IValue> values = results_from_python(schema, results);
+  if (compare) compare(one_or_all(values));
+  std::ranges::move(values, std::back_inserter(stack));
   return true;
 }
 

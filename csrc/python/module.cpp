@@ -32,6 +32,7 @@ void bind_device(py::module_& m) {
         [] { return std::pair(driver_table().abi_major, driver_table().abi_minor); });
   m.def("is_cpu",
         [](c10::DeviceIndex device) { return device_info(device).capabilities.is_cpu != 0; });
+  m.def("driver_failures", driver_failures);
   m.def("can_reach_peer", can_reach_peer);
   m.def("device_count", device_count);
   m.def("device_name",

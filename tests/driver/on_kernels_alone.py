@@ -107,7 +107,9 @@ def test_decoders_generate_the_cpus_tokens(name, options):
         lambda x: F.avg_pool2d(x, 3, 2, 1, ceil_mode=True, count_include_pad=False),
         lambda x: F.max_pool2d(x.contiguous(memory_format=torch.channels_last), 2),
         lambda x: F.conv_transpose2d(x, x.transpose(0, 1)[:, :, :2, :3], stride=2),
-        lambda x: x[x > 0.5],
+        lambda x: x[x > 0.5].roll(2),
+        lambda x: (x.detach().half() / 8) * (x.detach()[0, 0, 0, 0] * 0 + 65536),
+        lambda x: x.index_add(1, torch.tensor([0, 3, 0], device=x.device), x[:, 1:], alpha=2),
         lambda x: x[:, [0, -1], :, [[1], [2]]],
         lambda x: x.transpose(0, 2).flip(1).log_softmax(1).max(2),
         lambda x: x.var(1) + x.cumsum(3).topk(2, 1).values.sum(1),
@@ -167,3 +169,20 @@ def test_the_sanitizer_finds_nothing_in_a_step():
         model(**batch).loss.backward()
         torch.optim.AdamW(model.parameters()).step()
         model.generate(batch["input_ids"], max_new_tokens=2, pad_token_id=0, do_sample=True).cpu()
+
+
+@pytest.mark.parametrize("wait", [lambda x: x[x > 0], torch.nonzero, lambda x: x.equal(x)])
+def test_a_wait_within_a_decomposition_reports_an_earlier_failure(wait):
+    x = torch.ones(3, device="mydev")
+    x[torch.tensor([9], device="mydev")]
+    with pytest.raises(IndexError, match="index 9"):
+        wait(x)
+
+
+def test_a_fused_step_that_meets_a_missing_kernel_changes_nothing():
+    parameters = [torch.ones(shape, device="mydev") for shape in ([2], [1] * 8 + [2])]
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    with pytest.raises(NotImplementedError, match="_fused_adamw_"):
+        torch.optim.AdamW(parameters, fused=True).step()
+    assert parameters[0].tolist() == [1, 1]

@@ -55,4 +55,4 @@ def test_it_takes_the_drivers_kernels():
     x = torch.ones(64, device="mydev", requires_grad=True)
     with launches() as names:
         torch.autograd.grad(torch.dropout(x, 0.5, True), x, x)
-    assert names == ["aten::random_", "random_mask", "masked_scale", "masked_scale"]
+    assert names == ["fill", "random key", "random_mask", "masked_scale", "masked_scale"]

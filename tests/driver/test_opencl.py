@@ -110,15 +110,27 @@ def test_its_kernels_and_its_runtime_conform(tmp_path):
 
 
 @pytest.mark.slow
-def test_what_a_decomposition_cannot_take_goes_over_the_bridge():
+def test_what_a_decomposition_would_get_wrong_goes_over_the_bridge():
     code = """
-        import pytest, torch, torch_mydev
-        yes = torch.tensor(True, device="mydev")
-        assert (yes + yes).item() is True
-        with pytest.raises(RuntimeError, match="Sizes of tensors must match"):
-            torch.cat([yes.expand(1, 2), yes.expand(1, 3)])
+        import pytest, torch, torch_mydev, torch.nn.functional as F
+        from support import assert_same_as_cpu
+
+        x, index = torch.ones(2, 2, device="mydev"), torch.tensor([1, 0], device="mydev")
+        assert (x[0, 0].bool() + x[0, 0].bool()).item() is True
+        assert x.addmm(x * torch.nan, x, alpha=0).tolist() == x.tolist()
+        assert_same_as_cpu(lambda x: F.interpolate(x, scale_factor=2.2), torch.rand(1, 1, 4, 4))
+        for words, call in {
+            "Sizes of tensors must match": lambda: torch.cat([x, x[:, :1]]),
+            "between 0 and 1": lambda: F.binary_cross_entropy(x / 2, x * 2),
+            "out of bounds": lambda: x.index_add(0, index - 1, x).cpu(),
+            "shape": lambda: x.index_add(0, index, x[:, :1]),
+            "single memory location": lambda: x.index_put_([index], x),
+            "not implemented for": lambda: F.gelu(index),
+            "Long": lambda: F.nll_loss(x, index.int()),
+        }.items():
+            pytest.raises((RuntimeError, IndexError), call).match(words)
     """
-    run_python(code, **OPENCL)
+    run_python(code, cwd=ROOT / "tests", **OPENCL)
 
 
 @pytest.mark.slow
@@ -140,6 +152,8 @@ def test_full_oclgrind_finds_no_breach_of_the_specification(tmp_path):
     run_tests(
         *("tests/driver/on_kernels_alone.py", "-k", "not large and not beams and not loss"),
         OCL_ICD_VENDORS="/usr/lib/oclgrind/liboclgrind-rt-icd.so",
-        MYDEV_DRIVER="opencl", MYDEV_FALLBACK="error", **checks,
+        MYDEV_DRIVER="opencl",
+        MYDEV_FALLBACK="error",
+        **checks,
     )
     assert log.read_text() == ""

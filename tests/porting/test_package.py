@@ -60,6 +60,18 @@ def test_a_wrong_kernel_is_caught_and_replayed_under_its_name(acme):
     assert "differs from the CPU" in acme(*replay.split(), check=False).stdout
 
 
+def test_a_wrong_decomposition_is_caught_and_can_be_passed_over(acme):
+    code = """if True:
+        import torch_acme, torch
+        from torch_mydev._kernels.table import decomposes
+        decomposes(torch.ops.aten.tan.default)(torch.relu)
+        assert torch.ones(1, device="acme").tan().item() > 1.5
+    """
+    printed = acme("-c", code, check=False, MYDEV_COMPARE=1).stderr
+    assert "aten::tan(float32[1]) differs from the CPU" in printed
+    assert acme("-c", code, MYDEV_FORCE_FALLBACK="tan").stderr == ""
+
+
 def test_its_command_runs_a_program_under_the_sanitizer(acme, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(

@@ -1,4 +1,4 @@
-"""The mydev device. torch offers this module as `torch.mydev`; it follows `torch.cuda`."""
+"""torch offers this module under the device's name. It follows `torch.cuda`."""
 
 # ruff: noqa: F401
 

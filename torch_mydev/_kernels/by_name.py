@@ -1,5 +1,6 @@
 """A driver's kernels with names like "aten::dot". mydev_kernels.h has their rules."""
 
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from torch_mydev import _C
-from torch_mydev._kernels.schemas import Op, call, on_meta, tensors_in, written
+from torch_mydev._kernels.schemas import Op, call, on_meta, tensors_in, writes_overlap, written
 
 _DESCRIBE_A_RESULT = ("ScalarType", "Layout", "Device", "MemoryFormat")
 
@@ -16,6 +17,12 @@ _DESCRIBE_A_RESULT = ("ScalarType", "Layout", "Device", "MemoryFormat")
 def run(name: str, op: Op, arguments: list[Any]) -> Any:
     """The op's results, or NotImplemented."""
     tensors = tensors_in(arguments)
+    # Meta kernels overlook both, and few kernels would expect either.
+    if (
+        writes_overlap(op, arguments)
+        or len({x.dtype for x in tensors if x.is_floating_point()}) > 1
+    ):
+        return NotImplemented
     devices = [x.device for x in tensors if not x.is_cpu] + [
         x for x in arguments if isinstance(x, torch.device)
     ]
@@ -23,11 +30,13 @@ def run(name: str, op: Op, arguments: list[Any]) -> Any:
     shaped_arguments = on_meta(arguments)
     try:
         shaped = call(op, op, shaped_arguments)
-    except NotImplementedError as error:
-        raise NotImplementedError(
-            f"the driver's kernel {name} can't be used, since torch does not know the shapes of "
-            "its results. Give the op a kernel in Python, which can launch the driver's."
-        ) from error
+    except NotImplementedError:
+        warnings.warn(
+            f"the driver's kernel {name} is passed over where torch does not know the shapes of "
+            "its results. A kernel in Python can launch it there.",
+            stacklevel=1,
+        )
+        return NotImplemented
     except (RuntimeError, IndexError, ValueError, TypeError):  # The bridge raises it again.
         return NotImplemented
     targets = dict(zip(map(id, written(op, shaped_arguments)), written(op, arguments), strict=True))
@@ -50,11 +59,11 @@ def run(name: str, op: Op, arguments: list[Any]) -> Any:
         if parameter.name != "pin_memory":
             scalars += _scalars(parameter.real_type, value)
             inputs += _operands(parameter.real_type, value, tensors, device)
+    if NotImplemented in scalars:
+        return NotImplemented
     if torch.Tag.nondeterministic_seeded in op.tags:
         generator = next((x for x in arguments if isinstance(x, torch.Generator)), None)
         inputs.append(_C.random_key(device, generator))
-    if any(isinstance(number, complex) for number in scalars):
-        return NotImplemented
     return results if _C.launch(name, inputs, outputs, scalars) else NotImplemented
 
 
@@ -81,7 +90,8 @@ def _scalars(kind: Any, value: Any) -> Iterator[Any]:
         yield len(value)
         for item in value:
             yield from _scalars(kind.getElementType(), item)
-    elif kind.kind() in ("FloatType", "NumberType") and not isinstance(value, complex):
-        yield float(value)
+    elif kind.kind() in ("FloatType", "NumberType"):
+        is_exact = isinstance(value, float) or (isinstance(value, int) and float(value) == value)
+        yield float(value) if is_exact else NotImplemented
     else:
-        yield value
+        yield NotImplemented if isinstance(value, complex) else value

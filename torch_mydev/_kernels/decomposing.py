@@ -4,8 +4,8 @@ Note [Decompositions]
 The bridge asks here first. Only running a decomposition shows which ops it calls. So it is run, and
 if one of them would take the bridge too, the attempt ends, and the whole op takes the bridge. An
 attempt writes only at its end, so a failed one leaves no trace. Failures are remembered by all that
-decides them but the tensors' values. torch's Meta kernel then says whether the call was valid, and
-which strides its results have.
+decides them but the tensors' values. torch's Meta kernel then checks the call's shapes, and says
+which strides its results have. table.py lists the ops for which that is not enough.
 """
 
 import dis
@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from torch_mydev import _C
 from torch_mydev._kernels import attention, indexing, optimizers, random, reductions  # noqa: F401
@@ -30,12 +30,13 @@ from torch_mydev._kernels.schemas import (
     on_meta,
     share_storage,
     tensors_in,
+    writes_overlap,
     written,
 )
-from torch_mydev._kernels.table import OURS, UNFIT
+from torch_mydev._kernels.table import OURS, is_unfit
 
 _HALVES = (torch.float16, torch.bfloat16)
-_DEEPEST = 12
+_DEEPEST = 8
 _thread = threading.local()
 
 
@@ -58,7 +59,7 @@ def run(name: str, arguments: list[Any]) -> Any:
     with torch._C.DisableTorchFunction():
         tensors = tensors_in(arguments)
         # Many decompositions end in the op that they started from.
-        attempt = (name, *((x.dtype, x.dim()) for x in tensors))
+        attempt = name, _describe(arguments)
         is_new = attempt not in attempts and len(attempts) < _DEEPEST
         if is_new and name.startswith("aten::") and all(map(_is_plain, tensors)):
             attempts.append(attempt)
@@ -69,6 +70,11 @@ def run(name: str, arguments: list[Any]) -> Any:
     if results is NotImplemented and attempts:
         raise _NoKernel(name)
     return results
+
+
+def names() -> list[str]:
+    """Of the ops that it may serve, beside those that write their results."""
+    return [op.name() for op in (*OURS, *decomposition_table) if isinstance(op, Op)]
 
 
 def _is_plain(x: torch.Tensor) -> bool:
@@ -82,20 +88,21 @@ def _decompose(op: Op, arguments: list[Any]) -> Any:
         torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
     )
-    # The CPU resizes an image of bytes in fixed point, which rounds in its own way.
-    if "upsample" in op.name() and not arguments[0].is_floating_point():
-        return NotImplemented
     for way in _ways(op):
         if way in known.failed:
             continue
+        failures = _C.driver_failures()
         try:
             results = call(way, op, arguments)
         except (_NoKernel, TypeError):  # The second is for a dtype that the device lacks.
             known.failed.add(way)
             continue
         except Exception as error:
-            # The bridge has torch's own words for a bad call. A failure of the device must show.
-            if not _is_raised_by_torch(error) and _shapes(op, way, arguments) is not None:
+            # The bridge has torch's own words for a bad call. What is raised only once must show.
+            raiser = _package_that_raised(error)
+            if _C.driver_failures() != failures or raiser == "torch_mydev":
+                raise
+            if raiser != "torch" and _shapes(op, way, arguments) is not None:
                 raise
             return NotImplemented
         if results is NotImplemented:
@@ -115,11 +122,13 @@ def _decompose(op: Op, arguments: list[Any]) -> Any:
     return NotImplemented
 
 
-def _is_raised_by_torch(error: Exception) -> bool:
-    """By a check in its Python, and not by an op that it calls."""
+def _package_that_raised(error: Exception) -> str | None:
+    """None if an op did, and no statement of Python."""
+    if type(error).__module__.startswith("torch_mydev"):
+        return "torch_mydev"
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     is_raise = frame.f_code.co_code[frame.f_lasti] == dis.opmap["RAISE_VARARGS"]
-    return is_raise and frame.f_globals["__name__"].partition(".")[0] == "torch"
+    return str(frame.f_globals["__name__"]).partition(".")[0] if is_raise else None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -141,7 +150,8 @@ def _ways(op: Op) -> tuple[Callable[..., Any], ...]:
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         if op in OURS:
             yield OURS[op]
-        if op.is_view or op.overloadpacket in UNFIT:
+        # Batch norm writes to arguments that its schema calls inputs.
+        if op.is_view or "batch_norm" in op.name():
             return
         if op._schema.is_mutable:
             if (functional := functional_form(op)) and not is_random:
@@ -150,10 +160,25 @@ def _ways(op: Op) -> tuple[Callable[..., Any], ...]:
         # Pointwise kernels take any layout, and their halves are widened on the way to them.
         if op.name() in _C.native_ops() and torch.Tag.pointwise not in op.tags and not is_random:
             yield functools.partial(_in_usual_form, op)
-        if op in decomposition_table and op not in OURS and not is_random:
-            yield decomposition_table[op]
+        if op in decomposition_table and op not in OURS and not is_random and not is_unfit(op):
+            yield functools.partial(_as_torch_does, op)
 
     return tuple(ways())
+
+
+def _as_torch_does(op: Op, *args: Any, **kwargs: Any) -> Any:
+    # Its decompositions promote dtypes that the CPU's kernels refuse.
+    if torch.Tag.pointwise not in op.tags:
+        dtypes = {x.dtype for x in tensors_in((args, kwargs))}
+        usual = {torch.int64, torch.bool} if "loss" in op.name() else None
+        if (
+            sum(
+                dtype.is_floating_point if usual is None else dtype not in usual for dtype in dtypes
+            )
+            > 1
+        ):
+            return NotImplemented
+    return decomposition_table[op](*args, **kwargs)
 
 
 def _in_usual_form(op: Op, *args: Any, **kwargs: Any) -> Any:
@@ -178,14 +203,9 @@ def _in_usual_form(op: Op, *args: Any, **kwargs: Any) -> Any:
 def _through_functional(op: Op, functional: Op, *args: Any, **kwargs: Any) -> Any:
     arguments = [*args, *kwargs.values()]
     targets, inputs = written(op, arguments), arguments[: len(functional._schema.arguments)]
-    others = [x for x in tensors_in(inputs) if all(x is not target for target in targets)]
     is_out = len(inputs) < len(arguments)
     # The CPU's kernels have rules of their own for a target that overlaps an input.
-    if any(
-        share_storage(x, target)
-        for x in (tensors_in(inputs) if is_out else others)
-        for target in targets
-    ):
+    if writes_overlap(op, arguments):
         return NotImplemented
     if len(targets) != len(op._schema.returns):
         return NotImplemented
@@ -212,11 +232,29 @@ def _through_functional(op: Op, functional: Op, *args: Any, **kwargs: Any) -> An
 def _shapes(op: Op, way: Callable[..., Any], arguments: list[Any]) -> Any:
     """The results on Meta. None if the call is invalid, or not one that this way is made for."""
     try:
-        if way is decomposition_table.get(op):
+        if getattr(way, "func", None) is _as_torch_does:
             call(way, op, on_meta(arguments))
+            _check_dtypes(op, arguments)
         return call(op, op, on_meta(arguments))
     except Exception:
         return None
+
+
+def _check_dtypes(op: Op, arguments: list[Any]) -> None:
+    """Raises if the CPU has no kernel for them. It is asked where one element makes a safe call."""
+    has_no_shape = not any(isinstance(value, list | torch.device) for value in arguments)
+    if torch.Tag.pointwise in op.tags or (has_no_shape and len(tensors_in(arguments)) == 1):
+        ones = tree_map_only(
+            torch.Tensor,
+            lambda x: torch.ones([1] * x.dim(), dtype=x.dtype, device="cpu"),
+            arguments,
+        )
+        try:
+            call(op, op, ones)
+        except NotImplementedError:
+            raise
+        except (RuntimeError, IndexError, ValueError):
+            pass  # The other arguments do not fit so small a tensor.
 
 
 def _conformed(results: Any, shaped: Any, arguments: list[Any]) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_mydev._kernels.schemas import share_storage
+from torch_mydev._kernels.schemas import overlaps_itself, share_storage
 from torch_mydev._kernels.table import aten, decomposes
 
 _MASKS = (torch.bool, torch.uint8)
@@ -27,14 +27,9 @@ def _cat(tensors: list[Tensor], dim: int) -> Tensor:
 def _fill(x: Tensor, value: Any = 0) -> Any:
     if not isinstance(value, Tensor):
         value = x.new_full((), value) if x.numel() else x.new_empty(())
-    overlaps = any(
-        size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True)
-    )
-    return (
-        x.copy_(value)
-        if value.dim() == 0 and not overlaps and not share_storage(x, value)
-        else NotImplemented
-    )
+    if value.dim() != 0 or overlaps_itself(x) or share_storage(x, value):
+        return NotImplemented
+    return x.copy_(value)
 
 
 @decomposes(aten.arange.start_out)
@@ -74,6 +69,27 @@ def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
         return NotImplemented
     dtype = torch.promote_types(x.dtype, torch.float32) if x.is_floating_point() else x.dtype
     return x.to(dtype, copy=True).scatter_add_(dim, index, source.to(dtype))
+
+
+def _as_scatter_index(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor | None:
+    """For an op that moves whole slices. None if the shapes do not fit."""
+    shape, along = list(x.shape), [1] * x.dim()
+    if x.dim() == 0 or index.dim() > 1:
+        return None
+    shape[dim] = along[dim] = index.numel()
+    return index.reshape(along).expand(shape) if list(source.shape) == shape else None
+
+
+@decomposes(aten.index_add.default)
+def _index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any) -> Any:
+    places = _as_scatter_index(x, dim, index, source)
+    return NotImplemented if places is None else x.scatter_add(dim, places, source * alpha)
+
+
+@decomposes(aten.index_copy.default)
+def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
+    places = _as_scatter_index(x, dim, index, source) if index.dtype == torch.int64 else None
+    return NotImplemented if places is None else x.scatter(dim, places, source)
 
 
 @decomposes(aten.nonzero.default)

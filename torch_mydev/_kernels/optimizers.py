@@ -41,13 +41,16 @@ def _adam(
         not params
         or params[0].dtype not in (torch.float32, torch.float64)
         or not all(
-            x.dtype == params[0].dtype and x.shape == tensors[0].shape and x.numel()
+            x.dtype == params[0].dtype
+            and x.shape == tensors[0].shape
+            and x.numel()
+            and aten.is_non_overlapping_and_dense(x)
             for tensors in zip(*lists[:4], strict=True)
             for x in tensors
         )
     ):
         return NotImplemented
-    # Each tensor takes the same kernels, so only the first can meet a missing one.
+    updates = []
     for param, grad, mean, square, step in zip(*lists, strict=True):
         grad = -grad if maximize else grad
         decayed = param * (1 - lr * weight_decay) if is_decoupled else param
@@ -60,9 +63,13 @@ def _adam(
             -(step.to(param.dtype) * math.log(max(beta, 1e-30))).expm1() for beta in (beta1, beta2)
         )
         change = new_mean * (lr / first) / (new_square.sqrt() / second.sqrt() + eps)
-        param.copy_(decayed - change)
-        mean.copy_(new_mean)
-        square.copy_(new_square)
+        for old, new in ((param, decayed - change), (mean, new_mean), (square, new_square)):
+            updates.append(
+                (old, new if new.stride() == old.stride() else torch.empty_like(old).copy_(new))
+            )
+    # These are copies of bytes, which need no kernel.
+    for old, new in updates:
+        old.copy_(new)
     return None
 
 

@@ -34,6 +34,13 @@ def _bernoulli(x: Tensor, p: float, *, generator: Generator | None) -> Any:
     return x.copy_(_wide_like(x).uniform_(generator=generator) < p)
 
 
+@decomposes(getattr(aten.random_, "from"))
+def _integers(x: Tensor, low: int, high: int | None, *, generator: Generator | None) -> Any:
+    if x.dtype != torch.int32 or high is None or not -(2**31) <= low < high <= 2**31:
+        return NotImplemented
+    return x.copy_(x.new_empty(x.shape, dtype=torch.int64).random_(low, high, generator=generator))
+
+
 @decomposes(aten.exponential_.default)
 def _exponential(x: Tensor, rate: float, *, generator: Generator | None) -> Any:
     if not rate > 0 or not x.is_floating_point():

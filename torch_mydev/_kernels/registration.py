@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from torch_mydev._kernels import schemas
 from torch_mydev._kernels.schemas import Op
@@ -45,7 +46,7 @@ def install() -> None:
     from torch_mydev._kernels import by_name
 
     ways: dict[Op, list[_Function]] = {
-        op: [functools.partial(schemas.call, forward, op)]
+        op: [functools.partial(_call_checked, forward, op)]
         for op, (forward, _) in _in_python.items()
     }
     for name in sorted({name for name in _C.kernel_names() if name.startswith("aten::")}):
@@ -65,11 +66,25 @@ def install() -> None:
             backward and functools.partial(_differentiate, backward, op),
         )
 
-    # A driver of version 1.0 keeps the ways that it was tested with.
-    if _C.driver_version() >= (1, 1) and not all(map(_C.is_cpu, range(_C.device_count()))):
+    if _decomposes():
         from torch_mydev._kernels import decomposing
 
         _C.decompose_with(decomposing.run)
+
+
+def ops_to_force() -> list[str]:
+    """Those on which MYDEV_FORCE_FALLBACK has an effect."""
+    from torch_mydev import _C
+    from torch_mydev._kernels import decomposing
+
+    return _C.native_ops() + (decomposing.names() if _decomposes() else [])
+
+
+def _decomposes() -> bool:
+    from torch_mydev import _C
+
+    # A driver of version 1.0 keeps the ways that it was tested with.
+    return _C.driver_version() >= (1, 1) and not all(map(_C.is_cpu, range(_C.device_count())))
 
 
 def _check(op: Op) -> None:
@@ -84,6 +99,24 @@ def _is_composite(op: Op) -> bool:
     return op.has_kernel_for_dispatch_key(
         keys.CompositeImplicitAutograd
     ) and not op.has_kernel_for_dispatch_key(keys.CPU)
+
+
+def _call_checked(function: _Function, op: Op, arguments: list[Any]) -> Any:
+    results = schemas.call(function, op, arguments)
+    if results is NotImplemented or op._schema.is_mutable:
+        return results
+    if results is None and op._schema.returns:
+        raise TypeError(
+            f"the kernel of {op.name()} returned None; to decline, return NotImplemented"
+        )
+
+    def checked(result: torch.Tensor) -> torch.Tensor:
+        if result.is_cpu:
+            raise TypeError(f"the kernel of {op.name()} returned a tensor on the CPU")
+        is_view = any(schemas.share_storage(result, x) for x in schemas.tensors_in(arguments))
+        return result.clone() if is_view else result
+
+    return tree_map_only(torch.Tensor, checked, results)
 
 
 def _first_to_accept(functions: list[_Function], arguments: list[Any]) -> Any:

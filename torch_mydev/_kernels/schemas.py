@@ -49,6 +49,19 @@ def written(op: Op, arguments: Sequence[Any]) -> list[torch.Tensor]:
     return tensors_in([value for parameter, value in pairs if parameter.is_write])
 
 
+def overlaps_itself(x: torch.Tensor) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True))
+
+
+def writes_overlap(op: Op, arguments: Sequence[Any]) -> bool:
+    """Whether a tensor that the op writes may overlap itself or another argument."""
+    tensors = tensors_in(arguments)
+    return any(
+        overlaps_itself(target) or sum(share_storage(target, x) for x in tensors) > 1
+        for target in written(op, arguments)
+    )
+
+
 def on_meta(arguments: Sequence[Any]) -> list[Any]:
     """The same call with no memory. Its results are shaped as fake tensors are."""
 

@@ -3,6 +3,7 @@
 One of ours takes the op's arguments, and may return NotImplemented. It writes only at its end.
 """
 
+import fnmatch
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,12 +15,22 @@ aten = torch.ops.aten
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 OURS: dict[Op, Callable[..., Any]] = {}
-UNFIT = {
-    # These write to arguments that their schemas call inputs.
-    *(aten.native_batch_norm, aten._native_batch_norm_legit, aten._batch_norm_with_update),
-    aten.multilabel_margin_loss_forward,  # It gives one sample's loss a dimension.
-    aten.narrow_copy,  # The CPU's kernel takes every `out` for a contiguous one.
-}
+# Names, without an overload or a last underscore.
+_UNFIT = (
+    # These take values that the CPU refuses, such as a probability of 2 or an index of -1.
+    *("binary_cross_entropy", "max_unpool?d", "multi*margin_loss*"),
+    # These choose other pixels than the CPU, and its gradient, or round in another way.
+    "*upsample*",
+    # These let a NaN through where its weight is 0.
+    *("grid_sampler*", "addmm", "addmv", "baddbmm", "addr"),
+    "narrow_copy",  # The CPU's kernel takes every `out` for a contiguous one.
+)
+
+
+def is_unfit(op: Op) -> bool:
+    """Whether torch's decomposition differs from the CPU's kernel."""
+    name = op.overloadpacket.__name__.removesuffix("_")
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in _UNFIT)
 
 
 def decomposes(*ops: Op) -> Callable[[_Function], _Function]:

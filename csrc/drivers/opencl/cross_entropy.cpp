@@ -48,7 +48,7 @@ void store(Row row, long c, T value) {
 }
 
 #define OPERAND(name) global uchar* name##_data, View name##_view
-#define ROW(name) const Row name = row_of(name##_data, &name##_view, get_group_id(0))
+#define ROW(name) const Row name = row_of(name##_data, &name##_view, row)
 #define SHARED_PARAMETERS \
   long classes, long ignore_index, T kept, T spread, OPERAND(x), OPERAND(target), OPERAND(weight), \
   OPERAND(loss), OPERAND(state), OPERAND(divisor)
@@ -61,50 +61,57 @@ void store(Row row, long c, T value) {
 #define DENSE(c) (WEIGHT(c) * ((has_index ? 0 : load(target, c) * kept) + spread))
 )";
 
-// `sums` gets each row's loss, and its share of the divisor.
+// A group takes a few rows in turn. `sums` gets their loss, and their share of the divisor.
 const std::string kForward = kCommon + kReportSource + R"(
-KERNEL(SHARED_PARAMETERS, long per_row, OUT(T, sums), OUT(long, note)) {
+KERNEL(SHARED_PARAMETERS, long rows, long each, long per_row, OUT(T, sums), OUT(long, note)) {
   local T shared[GROUP];
-  SHARED_ROWS;
-  T top = -INFINITY;
-  ACROSS(c, classes) {
-    const T value = load(x, c);
-    top = GREATER(top, value);
-  }
-  ACROSS_GROUP(top, GREATER, shared);
-  Sum exps = {0, 0}, masses = {0, 0}, dots = {0, 0};
-  ACROSS(c, classes) {
-    const T shifted = load(x, c) - top;
-    add(&exps, exp(shifted));
-    if (!has_index || spread != 0) {
-      add(&masses, DENSE(c));
-      add(&dots, DENSE(c) * shifted);
+  T losses = 0, shares = 0;
+  const long first = get_group_id(0) * each;
+  for (long row = first; row < min(first + each, rows); ++row) {
+    SHARED_ROWS;
+    T top = -INFINITY;
+    ACROSS(c, classes) {
+      const T value = load(x, c);
+      top = GREATER(top, value);
+    }
+    ACROSS_GROUP(top, GREATER, shared);
+    Sum exps = {0, 0}, masses = {0, 0}, dots = {0, 0};
+    ACROSS(c, classes) {
+      const T shifted = load(x, c) - top;
+      add(&exps, exp(shifted));
+      if (!has_index || spread != 0) {
+        add(&masses, DENSE(c));
+        add(&dots, DENSE(c) * shifted);
+      }
+    }
+    T sum = exps.value, mass = masses.value, dot = dots.value;
+    ACROSS_GROUP(sum, SUM, shared);
+    ACROSS_GROUP(mass, SUM, shared);
+    ACROSS_GROUP(dot, SUM, shared);
+    if (get_local_id(0) == 0) {
+      const T log_sum = log(sum);
+      T value = mass * log_sum - dot, share = 1;
+      if (is_ignored) {
+        mass = value = share = 0;
+      } else if (has_index && index >= 0 && index < classes) {
+        share = WEIGHT(index);
+        mass += kept * share;
+        value += kept * share * (log_sum - (load(x, index) - top));
+      } else if (has_index) {
+        mass = value = NAN;
+        REPORT(index, row);
+      }
+      store(state, MAX, top);
+      store(state, LOG_SUM, log_sum);
+      store(state, MASS, mass);
+      if (per_row) store(loss, 0, value);
+      losses += value;
+      shares += share;
     }
   }
-  T sum = exps.value, mass = masses.value, dot = dots.value;
-  ACROSS_GROUP(sum, SUM, shared);
-  ACROSS_GROUP(mass, SUM, shared);
-  ACROSS_GROUP(dot, SUM, shared);
   if (get_local_id(0) != 0) return;
-
-  const T log_sum = log(sum);
-  T value = mass * log_sum - dot, share = 1;
-  if (is_ignored) {
-    mass = value = share = 0;
-  } else if (has_index && index >= 0 && index < classes) {
-    share = WEIGHT(index);
-    mass += kept * share;
-    value += kept * share * (log_sum - (load(x, index) - top));
-  } else if (has_index) {
-    mass = value = NAN;
-    REPORT(index, get_group_id(0));
-  }
-  store(state, MAX, top);
-  store(state, LOG_SUM, log_sum);
-  store(state, MASS, mass);
-  if (per_row) store(loss, 0, value);
-  AT(sums, 2 * get_group_id(0)) = value;
-  AT(sums, 2 * get_group_id(0) + 1) = share;
+  AT(sums, 2 * get_group_id(0)) = losses;
+  AT(sums, 2 * get_group_id(0) + 1) = shares;
 }
 )";
 
@@ -122,6 +129,7 @@ KERNEL(OPERAND(loss), OPERAND(divisor), long per_row, long is_mean, long rows, I
   ACROSS_GROUP(shares, SUM, shared);
   if (get_local_id(0) != 0) return;
 
+  const long row = 0;
   ROW(loss); ROW(divisor);
   store(divisor, 0, is_mean ? shares : 1);
   if (!per_row) store(loss, 0, is_mean ? total / shares : total);
@@ -130,6 +138,7 @@ KERNEL(OPERAND(loss), OPERAND(divisor), long per_row, long is_mean, long rows, I
 
 const std::string kBackward = kCommon + R"(
 KERNEL(SHARED_PARAMETERS, OPERAND(grad_x), OPERAND(grad_target)) {
+  const long row = get_group_id(0);
   SHARED_ROWS; ROW(divisor); ROW(grad_x); ROW(grad_target);
   const T g = is_ignored ? 0 : load(loss, 0) / load(divisor, 0);
   const T top = load(state, MAX), log_sum = load(state, LOG_SUM), mass = load(state, MASS);
@@ -156,11 +165,13 @@ Operand as_rows(const Call& call, size_t which) {
   return view;
 }
 
+constexpr int64_t kRowsPerGroup = 4;
+
 MydevDtype dtype_of_sums(const Call& call) {
   return call.dtype == MYDEV_FLOAT64 ? MYDEV_FLOAT64 : MYDEV_FLOAT32;
 }
 
-void run_on_rows(const Call& call, const std::string& source,
+void run_on_rows(const Call& call, const std::string& source, int64_t groups,
                  const std::vector<Argument>& more = {}) {
   const int64_t classes = call.operands[kLogits].sizes[1];
   const double smoothing = call.scalars[2].real;
@@ -169,11 +180,12 @@ void run_on_rows(const Call& call, const std::string& source,
                                   Argument::real(smoothing / classes, call.dtype)};
   for (size_t i = 0; i < call.operands.size(); ++i) arguments.push_back(as_rows(call, i));
   arguments.insert(arguments.end(), more.begin(), more.end());
-  launch(call.stream, source, dtype_of_sums(call), as_rows(call, kLogits).count(), arguments);
+  launch(call.stream, source, dtype_of_sums(call), groups, arguments);
 }
 
 Operand sums_of_rows(Call& call) {
-  return call.scratch(dtype_of_sums(call), {as_rows(call, kLogits).count(), 2});
+  return call.scratch(dtype_of_sums(call),
+                      {(as_rows(call, kLogits).count() + kRowsPerGroup - 1) / kRowsPerGroup, 2});
 }
 
 void cross_entropy(Call& call) {
@@ -181,7 +193,11 @@ void cross_entropy(Call& call) {
                 is_mean = call.integer(0) == MYDEV_REDUCE_MEAN;
   const Operand sums = sums_of_rows(call);
   with_note(
-      call, [&](const Operand& note) { run_on_rows(call, kForward, {per_row, sums, note}); },
+      call,
+      [&](const Operand& note) {
+        run_on_rows(call, kForward, sums.sizes[0],
+                    {as_rows(call, kLogits).count(), kRowsPerGroup, per_row, sums, note});
+      },
       [classes = call.operands[kLogits].sizes[1], ignore_index = call.integer(1)](int64_t target,
                                                                                   int64_t row) {
         return "cross_entropy: target " + std::to_string(target) + " at row " +
@@ -196,7 +212,7 @@ const Offer kCrossEntropy[] = {
     {MYDEV_CROSS_ENTROPY_FORWARD, kFloats + kHalves, cross_entropy,
      [](Call& call) { sums_of_rows(call), note_of(call); }},
     {MYDEV_CROSS_ENTROPY_BACKWARD, kFloats + kHalves,
-     [](Call& call) { run_on_rows(call, kBackward); }},
+     [](Call& call) { run_on_rows(call, kBackward, as_rows(call, kLogits).count()); }},
 };
 
 }  // namespace

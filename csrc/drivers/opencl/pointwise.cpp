@@ -78,6 +78,7 @@ const struct {
     {"sub.Tensor", kIntegers, "TTT", "a - s * b"},
     {"mul.Tensor", kIntegers + kBool, "TTT", "(ulong)a * b"},
     // A GPU does not trap a division by 0, nor one that overflows.
+    {"fmod.Tensor", kIntegers, "TTT", "b == 0 || b == -1 ? 0 : a % b"},
     {"remainder.Tensor", kIntegers, "TTT",
      "b == 0 || b == -1 ? 0 : a % b + (a % b != 0 && (a < 0) != (b < 0) ? b : 0)"},
     {"floor_divide", kIntegers, "TTT",

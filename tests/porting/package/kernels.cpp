@@ -54,6 +54,10 @@ static void exponential(const MydevOperand* t, const MydevScalar* s) {
   each(t[2], [&](int64_t) { return -std::log(uniform) / s[0].real; });
 }
 
+static void relu6(const MydevOperand* t, const MydevScalar*) {
+  each(t[1], [&](int64_t i) { return std::fmin(std::fmax(element<float>(t[0], i), 0), 6); });
+}
+
 static void wrong(const MydevOperand* t, const MydevScalar*) {
   each(t[1], [](int64_t) { return 0; });
 }
@@ -64,6 +68,7 @@ STARTER_KERNEL("aten::roll", MYDEV_FLOAT32, roll);
 STARTER_KERNEL("aten::cat", MYDEV_FLOAT32, cat);
 STARTER_KERNEL("aten::cosh.out", MYDEV_FLOAT32, cosh);
 STARTER_KERNEL("aten::exponential_", MYDEV_FLOAT32, exponential);
+STARTER_KERNEL("relu6", MYDEV_FLOAT32, relu6);
 STARTER_KERNEL("sinh", MYDEV_FLOAT32, wrong);
 
 }  // namespace starter

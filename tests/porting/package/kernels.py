@@ -36,3 +36,8 @@ def square(x):
 def multi_dot(tensors):
     calls["multi_dot"] += 1
     return tensors[0] @ tensors[1]
+
+
+@vendor.kernel("aten::atan")
+def careless(x):
+    return [None, x.cpu(), x][x.dim()]

@@ -73,6 +73,29 @@ def test_results_must_fit_the_schema():
         x.acme().aminmax()
 
 
+def test_a_result_is_on_the_device_and_no_view():
+    x = torch.ones(1, 1, device="acme")
+    for given, words in ((x[0, 0], "returned None"), (x[0], "a tensor on the CPU")):
+        with pytest.raises(TypeError, match=words):
+            given.atan()
+    assert x.atan().data_ptr() != x.data_ptr()
+
+
+def test_a_kernel_in_c_gets_no_mixed_floats_and_no_overlap():
+    x = torch.ones(3, device="acme")
+    assert torch.cat([x, x.half() * 2]).tolist() == [1, 1, 1, 2, 2, 2]
+    with pytest.raises(RuntimeError, match="single memory location"):
+        x[:1].expand(3).clamp_(max=0)
+
+
+def test_a_pointwise_kernel_serves_a_composite_op_that_needs_no_gradient():
+    x = torch.tensor([-1.0, 7.0], device="acme")
+    with torch_mydev.census() as census:
+        y = F.relu6(x)
+    assert ([row.op for row in census.rows], y.tolist()) == (["aten::relu6"], [0, 6])
+    assert F.relu6(x.requires_grad_()).requires_grad
+
+
 def test_a_composite_op_has_its_backward_and_keeps_every_mode():
     x = torch.randn(3, dtype=torch.float64, device="acme", requires_grad=True)
     torch.autograd.gradcheck(torch.square, x, check_forward_ad=True)
