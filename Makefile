@@ -106,7 +106,7 @@ test-tsan:
 # with it for exceptions to work. Python leaks at exit by design, and a test makes a fault on purpose.
 test-asan: export MYDEV_CXXFLAGS += -fsanitize=address -O1 -g1 -Wno-maybe-uninitialized
 test-asan: $(INSTALLED)-test
-	MYDEV_ACTIVATE=0 $(BIN)/python -c "from torch_mydev._backend import build; build.library_of('host')"
+	MYDEV_ACTIVATE=0 $(BIN)/python -c "from torch_mydev._backend import build; build.everything()"
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0:handle_segv=0:allocator_may_return_null=1 setarch -R \
 	    $(BIN)/python -m pytest --capture=sys tests/runtime tests/bridge tests/ops tests/autograd \
@@ -151,9 +151,9 @@ bench-distributed: build
 bench-toolkit: build $(INSTALLED)-bench
 	$(BIN)/python benchmarks/toolkit.py $(ARGS)
 
-# The import compiles what has changed.
+# What has changed, with all the drivers. An import compiles only the one that it uses.
 build: $(INSTALLED)
-	$(BIN)/python -c "import torch_mydev"
+	MYDEV_ACTIVATE=0 $(BIN)/python -c "from torch_mydev._backend import build; build.everything()"
 
 environment: $(INSTALLED)-lint $(INSTALLED)-test
 

@@ -8,8 +8,10 @@ os.environ.setdefault("MYDEV_DRIVER", "host")
 os.environ.setdefault("MYDEV_HOST_MATMUL", "driver")  # By default that depends on the processor.
 
 import torch_mydev
+from torch_mydev._backend import build
 
 torch_mydev.activate()
+build.everything()  # Or a test's process might report a driver's build.
 
 
 @pytest.hookimpl(tryfirst=True)

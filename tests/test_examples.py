@@ -22,6 +22,12 @@ def _sanitizer(monkeypatch, request):
     monkeypatch.setenv("MYDEV_SANITIZE", request.param)
 
 
+SANITIZED_IS_SLOW = pytest.mark.parametrize(
+    "_sanitizer", ["0", pytest.param("1", marks=pytest.mark.slow)], indirect=True
+)
+
+
+@SANITIZED_IS_SLOW
 def test_demo_reaches_95_percent():
     result = run([sys.executable, "-m", "torch_mydev", "demo"])
     accuracy = dict(re.findall(r"^(\w+) +([\d.]+)% .* trained in [\d.]+ s$", result.stdout, re.M))
@@ -30,9 +36,7 @@ def test_demo_reaches_95_percent():
     assert "12/12" in result.stderr
 
 
-@pytest.mark.parametrize(
-    "_sanitizer", ["0", pytest.param("1", marks=pytest.mark.slow)], indirect=True
-)
+@SANITIZED_IS_SLOW
 def test_distilgpt2_fine_tunes_as_on_the_cpu():
     printed = run([sys.executable, "examples/finetune_gpt2.py"]).stdout
     losses = [list(map(float, row)) for row in re.findall(r"^ *\d+ +(\S+) +(\S+)$", printed, re.M)]

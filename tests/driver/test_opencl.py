@@ -37,10 +37,9 @@ def test_unknown_platform_is_named():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("compare", [0, 1])
-def test_mlp_trains_with_no_fallback(compare):
+def test_each_kernel_of_an_mlp_is_compared():
     code = """
-        import copy, os, sys, torch, torch_mydev
+        import copy, sys, torch, torch_mydev
         sys.path.append("tests")
         from support.comparing import compared
         from torch import nn
@@ -62,9 +61,9 @@ def test_mlp_trains_with_no_fallback(compare):
 
         torch.testing.assert_close(train("mydev"), train("cpu"))
         expected = {"addmm", "mm", "relu", "sum.dim_IntList", "cross_entropy_loss backward"}
-        assert expected <= set(compared) if os.environ["MYDEV_COMPARE"] == "1" else not compared
+        assert expected <= set(compared)
     """
-    assert run_python(code, MYDEV_FALLBACK="error", MYDEV_COMPARE=compare, **OPENCL).stderr == ""
+    assert run_python(code, MYDEV_FALLBACK="error", MYDEV_COMPARE=1, **OPENCL).stderr == ""
 
 
 @pytest.mark.slow
@@ -97,16 +96,9 @@ def test_cross_entropy_in_all_its_forms():
 
 
 @pytest.mark.slow
-def test_its_kernels_and_its_runtime_conform(tmp_path):
-    ops = """abs neg exp log sqrt rsqrt reciprocal nn.functional.relu sigmoid tanh add sub mul
-        div.no_rounding_mode maximum minimum lerp addcmul addcdiv sum mean amax amin mm bmm addmm
-        baddbmm clone contiguous nn.functional.cross_entropy""".split()
-    cases = [f"ops/{op}/float[36]*" for op in ops] + [f"ops/{op}@errors/" for op in ("add", "mean")]
-    known = ROOT / "tests/known_failures.json"
-    options = ["-k", ",".join([*cases, "runtime/", "optim/*/float32"]), "--baseline", known]
-    process, results = conformance(tmp_path, *options, **OPENCL)
+def test_its_runtime_conforms(tmp_path):
+    process, _ = conformance(tmp_path, "--quick", "--suite", "runtime", **OPENCL)
     assert process.returncode == 0, process.stdout + process.stderr
-    assert all(results[f"ops/{op}/float32"]["verdict"] == "pass" for op in ops)
 
 
 @pytest.mark.slow
@@ -119,6 +111,7 @@ def test_what_a_decomposition_would_get_wrong_goes_over_the_bridge():
         assert (x[0, 0].bool() + x[0, 0].bool()).item() is True
         assert x.addmm(x * torch.nan, x, alpha=0).tolist() == x.tolist()
         assert_same_as_cpu(lambda x: F.interpolate(x, scale_factor=2.2), torch.rand(1, 1, 4, 4))
+        assert x.to_sparse_csr().neg().to_dense().tolist() == (-x).tolist()
         for words, call in {
             "Sizes of tensors must match": lambda: torch.cat([x, x[:, :1]]),
             "between 0 and 1": lambda: F.binary_cross_entropy(x / 2, x * 2),

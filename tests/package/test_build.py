@@ -51,7 +51,7 @@ def compiled(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setenv("MYDEV_BUILD_DIR", str(tmp_path / "it's a $folder"))
     monkeypatch.setenv("MYDEV_ACTIVATE", "0")
-    return lambda: log.read_text().split()
+    return lambda: log.read_text().replace(".part", "").split()
 
 
 def test_processes_that_start_together_build_once(compiled):

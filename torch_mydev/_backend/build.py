@@ -34,6 +34,11 @@ def folder() -> Path:
     return ensure_built(fingerprint())
 
 
+def everything() -> Path:
+    """As folder(), with all the built-in drivers."""
+    return ensure_built(fingerprint(), *map(recipe.driver_file, recipe.DRIVERS))
+
+
 def library_of(driver: str | Path) -> Path:
     """Of a built-in driver's name, a folder of sources, or a library. It builds if need be."""
     if isinstance(driver, str):
@@ -123,9 +128,9 @@ def _build(folder: Path, expected: str, products: list[str], lines: _Lines) -> N
             for stale in (folder / STAMP, *folder.glob("*.so")):
                 stale.unlink(missing_ok=True)
         if missing := [name for name in products if not (folder / name).is_file()]:
-            (folder / STAMP).unlink(missing_ok=True)
             (folder / "build.ninja").write_text("\n".join(lines()) + "\n", "utf-8")
             _run_ninja(folder, missing)
+        if not is_current(folder, expected):
             (folder / STAMP).write_text(expected)
 
 

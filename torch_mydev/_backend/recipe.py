@@ -109,7 +109,9 @@ def _rules() -> Iterator[str]:
     yield "  deps = gcc"
     yield "  description = $out"
     yield "rule link"
-    yield f"  command = $cxx -shared -pthread $in $flags {_words(extra)} -o $out"
+    # Other processes take a library that is there for a finished one.
+    link = f"$cxx -shared -pthread $in $flags {_words(extra)} -o $out.part"
+    yield f"  command = {link} && mv $out.part $out"
     yield "  description = $out"
 
 

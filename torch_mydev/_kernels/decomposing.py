@@ -57,11 +57,10 @@ def run(name: str, arguments: list[Any]) -> Any:
     attempts: list[Hashable] = vars(_thread).setdefault("attempts", [])
     results = NotImplemented
     with torch._C.DisableTorchFunction():
-        tensors = tensors_in(arguments)
-        # Many decompositions end in the op that they started from.
-        attempt = name, _describe(arguments)
-        is_new = attempt not in attempts and len(attempts) < _DEEPEST
-        if is_new and name.startswith("aten::") and all(map(_is_plain, tensors)):
+        can_try = name.startswith("aten::") and all(map(_is_plain, tensors_in(arguments)))
+        # Many decompositions end in the call that they started from.
+        attempt = can_try and (name, _describe(arguments))
+        if attempt and attempt not in attempts and len(attempts) < _DEEPEST:
             attempts.append(attempt)
             try:
                 results = _decompose(find(name), arguments)
