@@ -68,6 +68,10 @@ def test_the_package_trains_the_demo_on_its_own_driver(printed):
     assert re.search(r"^ok +hardsigmoid", printed("check-driver")[1], re.M)
 
 
+def test_the_projects_folder_does_not_hide_the_package(vendor, printed):
+    vendor("python", "-c", "import torch, torch_acme; torch.ones(1).acme()")
+
+
 def test_each_step_moves_an_op_off_the_bridge(printed):
     paths = [dict(re.findall(r"^aten::(\S+) +(\w+)", out, re.M)) for out in printed("census")]
     assert [found["hardsigmoid"] for found in paths] == ["bridged", "native", "native"]

@@ -35,6 +35,8 @@ dependencies = ["torch-mydev"]
 test = ["torch-mydev[demo,conformance]", "pytest"]
 
 [tool.setuptools]
+# Without this, in the folder above, this folder would hide an editable install of the package.
+package-dir."" = "."
 packages.find.include = ["torch_@name@*"]
 package-data.torch_@name@ = ["driver/**/*"]
 
