@@ -81,12 +81,11 @@ bool launch_from_python(const std::string& name, const std::vector<Maybe>& input
                       : number.index() == 1 ? MydevScalar{.real = std::get<1>(number)}
                                             : MydevScalar{.text = lasting(std::get<2>(number))});
   }
-  for (const Tensors* operands : {&reads, &writes}) {
-    const auto first = std::ranges::find_if(*operands, &at::Tensor::defined);
-    if (first != operands->end())
-      return Kernel(lasting(name), *first).launch(reads, writes, scalars);
-  }
-  TORCH_CHECK_VALUE(false, "a launch of ", name, " needs a tensor among its operands");
+  Tensors all = reads;
+  all.insert(all.end(), writes.begin(), writes.end());
+  const auto first = std::ranges::find_if(all, &at::Tensor::defined);
+  TORCH_CHECK_VALUE(first != all.end(), "a launch of ", name, " needs a tensor among its operands");
+  return Kernel(lasting(name), *first).launch(reads, writes, scalars);
 }
 
 }  // namespace
