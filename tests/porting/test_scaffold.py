@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import sys
 
 import pytest
@@ -50,7 +51,7 @@ def test_its_guide_and_targets_are_about_it(project):
     assert "acme" not in guide.lower()
     assert " new " not in guide.split("## 2.")[0]
     for path in ("Makefile", ".ci/run", "docs/architecture.md"):
-        assert "test-fork" not in (project / path).read_text()
+        assert not re.search("test-(fork|port)", (project / path).read_text())
 
 
 @pytest.mark.parametrize(

@@ -15,14 +15,17 @@ from torch_mydev._tools.porting import driver_package
 _PACKAGE = Path(__file__).resolve().parents[2]
 _TITLE = NAME.title().replace("_", "")
 _SHORTEST = 3  # Macros start with the name, and those of a shorter one meet the system's.
-# The guide starts with `new`, and a binary file keeps this project's name.
-_LEFT_OUT = [
-    f"tests/porting/{name}" for name in ("test_forking.py", "test_call_v1.py", "call_v1.pt")
-]
-_ABOUT_A_PACKAGE = (
-    "docs/porting.md",
-    "tests/porting/test_guide.py",
-    "tests/porting/test_package.py",
+# These tests start with `new`, or have a binary file, which keeps this project's name.
+_LEFT_OUT = tuple(
+    f"tests/porting/{start}"
+    for start in (
+        "test_forking",
+        "test_guide",
+        "test_package",
+        "package/",
+        "test_call_v1",
+        "call_v1",
+    )
 )
 
 _README = """\
@@ -55,7 +58,7 @@ def create(name: str, out: Path, driver_only: bool = False) -> None:
 
 
 def _renamed_project(name: str) -> dict[str, bytes]:
-    files = {path: file for path, file in _sources() if path not in _LEFT_OUT}
+    files = {path: file for path, file in _sources() if not path.startswith(_LEFT_OUT)}
     if _would_clash_in_cxx(name) or any(_would_shadow(name, file) for file in files.values()):
         raise ValueError(f'"{name}" is taken: it is a word of Python or of the project\'s code')
     return {_rename(path, name): _contents(path, file, name) for path, file in files.items()}
@@ -154,12 +157,12 @@ def _for_a_vendor(path: str, text: str) -> str:
             r"(?s) This guide makes.*?Install it", "\n\n## 1. Install\n\nInstall it", text
         )
         return text.replace("acme", NAME).replace("ACME", NAME.upper()).replace("Acme", _TITLE)
-    if path in _ABOUT_A_PACKAGE:  # Their example may have the new name.
+    if path == "docs/porting.md":  # Its example may have the new name.
         return text.replace("acme", "widget")
     if path == "Makefile":
-        return re.sub(r"(?m)^# .*\ntest-fork.*\n.*\n\n| test-fork\S*", "", text)
+        return re.sub(r"(?m)^# .*\ntest-(fork|port).*\n.*\n\n| test-(fork|port)\S*", "", text)
     if path == "docs/architecture.md":
-        return re.sub(r"(?m)^\| `make test-fork`.*\n", "", text)
+        return re.sub(r"(?m)^\| `make test-(fork|port)`.*\n", "", text)
     if path == ".ci/run":
         return text.replace(" lint build", " build")
     return text
