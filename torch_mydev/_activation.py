@@ -193,9 +193,11 @@ def _warn_of_unmatched_patterns(patterns: list[str]) -> None:
     """A bad kernel would seem to be cleared by a pattern that does not touch it."""
     from torch_mydev import _C
 
-    ops = _C.native_ops()
+    if not patterns:
+        return
+    ops, forcible = _C.native_ops(), registration.ops_to_force()
     for pattern in patterns:
-        if not any(_C.pattern_matches(pattern, op) for op in registration.ops_to_force()):
+        if not any(_C.pattern_matches(pattern, op) for op in forcible):
             known = sorted({op.partition("::")[2].partition(".")[0].rstrip("_") for op in ops})
             warnings.warn(
                 f'{_backend.name}: "{pattern}" in MYDEV_FORCE_FALLBACK matches no native op; '

@@ -9,7 +9,15 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from torch_mydev import _C
-from torch_mydev._kernels.schemas import Op, call, on_meta, tensors_in, writes_overlap, written
+from torch_mydev._kernels.schemas import (
+    Op,
+    call,
+    mixes_floats,
+    on_meta,
+    tensors_in,
+    writes_overlap,
+    written,
+)
 
 _DESCRIBE_A_RESULT = ("ScalarType", "Layout", "Device", "MemoryFormat")
 
@@ -18,10 +26,7 @@ def run(name: str, op: Op, arguments: list[Any]) -> Any:
     """The op's results, or NotImplemented."""
     tensors = tensors_in(arguments)
     # Meta kernels overlook both, and few kernels would expect either.
-    if (
-        writes_overlap(op, arguments)
-        or len({x.dtype for x in tensors if x.is_floating_point()}) > 1
-    ):
+    if writes_overlap(op, arguments) or mixes_floats(tensors):
         return NotImplemented
     devices = [x.device for x in tensors if not x.is_cpu] + [
         x for x in arguments if isinstance(x, torch.device)

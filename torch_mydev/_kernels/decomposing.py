@@ -27,6 +27,7 @@ from torch_mydev._kernels.schemas import (
     call,
     find,
     functional_form,
+    mixes_floats,
     on_meta,
     share_storage,
     tensors_in,
@@ -57,15 +58,15 @@ def run(name: str, arguments: list[Any]) -> Any:
     attempts: list[Hashable] = vars(_thread).setdefault("attempts", [])
     results = NotImplemented
     with torch._C.DisableTorchFunction():
-        can_try = name.startswith("aten::") and all(map(_is_plain, tensors_in(arguments)))
-        # Many decompositions end in the call that they started from.
-        attempt = can_try and (name, _describe(arguments))
-        if attempt and attempt not in attempts and len(attempts) < _DEEPEST:
-            attempts.append(attempt)
-            try:
-                results = _decompose(find(name), arguments)
-            finally:
-                attempts.pop()
+        if name.startswith("aten::") and all(map(_is_plain, tensors_in(arguments))):
+            described = _describe(arguments)
+            # Many decompositions end in the call that they started from.
+            if (name, described) not in attempts and len(attempts) < _DEEPEST:
+                attempts.append((name, described))
+                try:
+                    results = _decompose(find(name), arguments, described)
+                finally:
+                    attempts.pop()
     if results is NotImplemented and attempts:
         raise _NoKernel(name)
     return results
@@ -80,10 +81,10 @@ def _is_plain(x: torch.Tensor) -> bool:
     return x.layout == torch.strided and not (x.is_nested or x.is_conj() or x.is_neg())
 
 
-def _decompose(op: Op, arguments: list[Any]) -> Any:
+def _decompose(op: Op, arguments: list[Any], described: Hashable) -> Any:
     known = _known(
         op,
-        _describe(arguments),
+        described,
         torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
     )
@@ -168,14 +169,10 @@ def _ways(op: Op) -> tuple[Callable[..., Any], ...]:
 def _as_torch_does(op: Op, *args: Any, **kwargs: Any) -> Any:
     # Its decompositions promote dtypes that the CPU's kernels refuse.
     if torch.Tag.pointwise not in op.tags:
-        dtypes = {x.dtype for x in tensors_in((args, kwargs))}
-        usual = {torch.int64, torch.bool} if "loss" in op.name() else None
-        if (
-            sum(
-                dtype.is_floating_point if usual is None else dtype not in usual for dtype in dtypes
-            )
-            > 1
-        ):
+        given = tensors_in((args, kwargs))
+        # A loss also refuses targets of other integers than these.
+        unusual = {x.dtype for x in given} - {torch.int64, torch.bool}
+        if mixes_floats(given) or ("loss" in op.name() and len(unusual) > 1):
             return NotImplemented
     return decomposition_table[op](*args, **kwargs)
 
@@ -190,9 +187,8 @@ def _in_usual_form(op: Op, *args: Any, **kwargs: Any) -> Any:
         return torch.float32 if isinstance(value, torch.dtype) and value in _HALVES else value
 
     given = tensors_in((args, kwargs))
-    floats = {x.dtype for x in given if x.is_floating_point()}
     # Widening would hide that the dtypes differ, which is mostly an error.
-    if len(floats) > 1 and "attention" not in op.name():
+    if mixes_floats(given) and "attention" not in op.name():
         return NotImplemented
     if all(x.dtype not in _HALVES and x.is_contiguous() for x in given):
         return NotImplemented
@@ -211,7 +207,7 @@ def _through_functional(op: Op, functional: Op, *args: Any, **kwargs: Any) -> An
     try:
         results = call(functional, functional, inputs)
     except _NoKernel:  # torch may build that form from this one.
-        results = _decompose(functional, inputs)
+        results = _decompose(functional, inputs, _describe(inputs))
     results = tensors_in(results)
     if len(results) != len(targets) or not all(
         (target.dtype, target.device) == (result.dtype, result.device)

@@ -75,9 +75,12 @@ def install() -> None:
 def ops_to_force() -> list[str]:
     """Those on which MYDEV_FORCE_FALLBACK has an effect."""
     from torch_mydev import _C
+
+    if not _decomposes():
+        return _C.native_ops()
     from torch_mydev._kernels import decomposing
 
-    return _C.native_ops() + (decomposing.names() if _decomposes() else [])
+    return _C.native_ops() + decomposing.names()
 
 
 def _decomposes() -> bool:

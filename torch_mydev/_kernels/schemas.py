@@ -40,6 +40,10 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
     return [value for value in tree_leaves(values) if isinstance(value, torch.Tensor)]
 
 
+def mixes_floats(tensors: Sequence[torch.Tensor]) -> bool:
+    return len({x.dtype for x in tensors if x.is_floating_point()}) > 1
+
+
 def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
 

@@ -18,10 +18,12 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from torch_mydev import _backend
+from torch_mydev._kernels import schemas
+from torch_mydev._kernels.schemas import tensors_in
 from torch_mydev._toolkit.saving import plain_saving
 from torch_mydev._tools.checking import sites
 from torch_mydev.conformance._judging.describing import describe_call
-from torch_mydev.conformance._judging.moving import Mover, tensors_in
+from torch_mydev.conformance._judging.moving import Mover
 from torch_mydev.conformance._judging.run import Run, Wrong
 from torch_mydev.conformance._judging.snapshots import Anywhere
 from torch_mydev.conformance._judging.trials import Kind, Outcomes, Rules, compare
@@ -58,11 +60,8 @@ class Call:
             arguments[0] = arguments[0].to(
                 torch.promote_types(arguments[0].dtype, arguments[2].dtype)
             )
-        pairs = list(zip(self.overload._schema.arguments, arguments, strict=True))
-        args = [value for parameter, value in pairs if not parameter.kwarg_only]
-        kwargs = {parameter.name: value for parameter, value in pairs if parameter.kwarg_only}
         with torch.enable_grad():
-            result = self.overload(*args, **kwargs)
+            result = schemas.call(self.overload, self.overload, arguments)
         if grad is None:
             return result if self.overload._schema.returns else arguments[0]
         both = zip(tensors_in(result), tensors_in(grad), strict=True)

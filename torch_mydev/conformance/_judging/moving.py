@@ -5,13 +5,11 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
+
+from torch_mydev._kernels.schemas import tensors_in
 
 LayOut = Callable[[torch.Tensor], torch.Tensor]
-
-
-def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def dtypes_in(tree: Any) -> set[torch.dtype]:

@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from torch_mydev.conformance._judging.moving import LayOut, Mover, is_dense, tensors_in
+from torch_mydev._kernels.schemas import tensors_in
+from torch_mydev.conformance._judging.moving import LayOut, Mover, is_dense
 from torch_mydev.conformance._judging.snapshots import dense_pieces
 
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 
-from torch_mydev.conformance._judging.moving import tensors_in
+from torch_mydev._kernels.schemas import tensors_in
 
 
 def invariant_of(op: OpInfo, sample: SampleInput) -> OpInfo | None:

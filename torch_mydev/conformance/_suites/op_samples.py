@@ -12,7 +12,8 @@ from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 from torch.testing._internal.opinfo.definitions.nested import njt_op_db
 from torch.utils._pytree import tree_map_only
 
-from torch_mydev.conformance._judging.moving import compressed_indices, is_dense, tensors_in
+from torch_mydev._kernels.schemas import tensors_in
+from torch_mydev.conformance._judging.moving import compressed_indices, is_dense
 
 # Takes the dtype, and whether the inputs require gradients.
 Samples = Callable[[torch.dtype, bool], Iterator[SampleInput]]

@@ -11,6 +11,7 @@ from torch.testing._internal.common_utils import set_rng_seed
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 from torch.testing._utils import wrapper_set_seed
 
+from torch_mydev._kernels.schemas import tensors_in
 from torch_mydev.conformance._judging.describing import describe_call
 from torch_mydev.conformance._judging.moving import (
     LayOut,
@@ -19,7 +20,6 @@ from torch_mydev.conformance._judging.moving import (
     is_dense,
     is_inexact,
     layouts_for,
-    tensors_in,
     with_gaps,
 )
 from torch_mydev.conformance._judging.outcomes import aliasing, gradients
