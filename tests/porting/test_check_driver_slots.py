@@ -101,8 +101,17 @@ def starts_a_thread(host, *arguments):
     return host.stream_create(*arguments)
 
 
-def gives_half(host, device, size, buffer):
-    return host.buffer_create(device, size // 2 if size > 2 * MIB else size, buffer)
+def gives_half():
+    """Buffers are cut from one arena, so that what passes the end of one lands in the next."""
+    arena, taken = torch.empty(64 * MIB, dtype=torch.uint8), 0
+
+    def buffer_create(host, device, size, buffer):
+        nonlocal taken
+        start = arena.data_ptr() + taken
+        taken += size // 2 if size > 2 * MIB else -(-size // 4096) * 4096
+        return host.buffer_wrap(device, start, size, buffer)
+
+    return {"buffer_create": buffer_create}
 
 
 def clears_a_failure(host, stream):
@@ -155,11 +164,7 @@ FAULTS = {
         {"fill": lambda h, s, to, *rest: h.fill(s, low(to, 31), *rest)},
         "fill: for 4096 bytes at offset 2147487744, it writes at offset 4096",
     ),
-    "short buffer": (
-        "buffer_ends",
-        {"buffer_create": gives_half},
-        "buffer_create or copy_to_device",
-    ),
+    "short buffer": ("buffer_ends", gives_half(), "buffer_create or copy_to_device: writing all"),
     "leak per record": (
         "event_leaks",
         leaking("event_record"),
