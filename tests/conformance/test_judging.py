@@ -2,11 +2,13 @@ import pytest
 import torch
 
 from torch_mydev.conformance import reproduce
+from torch_mydev.conformance._inputs.layouts import column_major, with_gaps
 from torch_mydev.conformance._judging import randomness
-from torch_mydev.conformance._judging.moving import Mover, column_major, with_gaps
+from torch_mydev.conformance._judging.moving import Mover
+from torch_mydev.conformance._judging.rules import Rules
 from torch_mydev.conformance._judging.run import Run, Wrong
 from torch_mydev.conformance._judging.tolerances import Tolerance
-from torch_mydev.conformance._judging.trials import Rules, compare
+from torch_mydev.conformance._judging.trials import compare
 from torch_mydev.conformance._judging.values import difference
 
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import importlib.util
 import itertools
+import re
 import signal
 import sys
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import torch
@@ -15,6 +18,7 @@ from torch_mydev import _backend
 from torch_mydev._backend import limits
 from torch_mydev._cli.arguments import path, positive, words
 from torch_mydev._cli.outputs import Output
+from torch_mydev.conformance import _shards
 from torch_mydev.conformance._baseline import Baseline, read_baseline
 from torch_mydev.conformance._judging.describing import dtype_name
 from torch_mydev.conformance._reports import html, json_report, junit, terminal
@@ -46,22 +50,37 @@ def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> Non
     add("--suite", type=_suites, action="extend", help=f"some of {','.join(SUITES)}")
     add("--dtype", type=_dtypes, action="extend", help="such as float32,bfloat16; default: all")
     add("-k", type=words, action="extend", metavar="PATTERN", help="part of a name, or a glob")
-    add("--quick", action="store_true", help="five samples and two dtypes an entry")
+    add("--quick", action="store_true", help="a few samples and dtypes of each entry")
+    add("--huge", action="store_true", help="also offsets past 2^31, in at most 9 GiB")
+    add("--shard", type=_shard, metavar="I/N", help="one of N parts, which `merge` joins")
     jobs = min(limits.jobs(_BYTES_PER_WORKER), _MOST_DEFAULT_JOBS)
     add("--jobs", type=positive, default=jobs, metavar="N", help="workers; default: %(default)s")
     add("--timeout", type=positive, default=120, metavar="S", help="a step; default: %(default)s")
     add("--fresh", action="store_true", help="do not resume an interrupted run")
-    add("--json", type=path, metavar="F", help="write the report as data")
-    add("--html", type=path, metavar="F", help="write the report as one page")
-    add("--junit", type=path, metavar="F", help="write the report as JUnit XML")
-    add("--baseline", type=path, metavar="F", help="a JSON report whose failures are known")
-    parser.set_defaults(run=run, needs_device=False)
+    _add_report_options(parser)
+    parser.set_defaults(run=run, needs_device=False, make_report=_grade)
+
+    merge = parser.add_subparsers(metavar="merge").add_parser(
+        "merge", help="join the JSON reports of all shards of a run"
+    )
+    merge.add_argument("shards", type=path, nargs="+", metavar="REPORT")
+    # An option that is given before the word `merge` counts too.
+    _add_report_options(merge, default=argparse.SUPPRESS)
+    merge.set_defaults(make_report=_merge)
+
+
+def _add_report_options(parser: argparse.ArgumentParser, default: str | None = None) -> None:
+    add = functools.partial(parser.add_argument, type=path, metavar="F", default=default)
+    add("--json", help="write the report as data")
+    add("--html", help="write the report as one page")
+    add("--junit", help="write the report as JUnit XML")
+    add("--baseline", help="a JSON report whose failures are known")
 
 
 def run(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return _grade(arguments)
+        return _report(arguments)
     except (ValueError, WorkerError, OSError) as error:
         print(f"conformance: {error}", file=sys.stderr)
         return _COULD_NOT_RUN
@@ -70,19 +89,30 @@ def run(arguments: argparse.Namespace) -> int:
         return _INTERRUPTED
 
 
-def _grade(arguments: argparse.Namespace) -> int:
+def _grade(arguments: argparse.Namespace) -> AbstractContextManager[Report]:
     if missing := [name for name in _NEEDS if importlib.util.find_spec(name) is None]:
         raise ValueError(f"it needs more packages: pip install {' '.join(missing)}")
     from torch_mydev.conformance._running.sweep import Selection, sweep
 
+    usual = [suite for suite in SUITES if not (arguments.quick and suite == "overloads")]
+    suites = [suite for suite in SUITES if suite in (arguments.suite or usual)]
+    selection = Selection(
+        suites, arguments.dtype, arguments.k or [], arguments.huge, arguments.shard
+    )
+    settings = Settings(arguments.quick, arguments.jobs, arguments.timeout)
+    return sweep(_target(arguments), selection, settings, arguments.fresh)
+
+
+def _merge(arguments: argparse.Namespace) -> AbstractContextManager[Report]:
+    return nullcontext(_shards.merge(arguments.shards))
+
+
+def _report(arguments: argparse.Namespace) -> int:
     baseline = read_baseline(arguments.baseline) if arguments.baseline else Baseline()
     outputs = _outputs(arguments)
-    suites = [suite for suite in SUITES if suite in (arguments.suite or SUITES)]
-    selection = Selection(suites, arguments.dtype, arguments.k or [])
-    settings = Settings(arguments.quick, arguments.jobs, arguments.timeout)
-
-    with sweep(_target(arguments), selection, settings, arguments.fresh) as report:
-        is_graded = any(result.verdict != "skipped" for result in report.results)
+    with arguments.make_report(arguments) as report:
+        # The other shards may have graded something, and can't be joined without this one.
+        is_graded = report.shard or any(result.verdict != "skipped" for result in report.results)
         for output in outputs if is_graded else []:
             output.write(_render(output, report, baseline, arguments.baseline))
     encoding = sys.stdout.encoding
@@ -134,6 +164,13 @@ def _device(text: str) -> str:
     if not text.strip():
         raise argparse.ArgumentTypeError("the device has no name")
     return text.strip().lower()
+
+
+def _shard(text: str) -> tuple[int, int]:
+    found = re.fullmatch(r"\s*([0-9]{1,6})\s*/\s*([0-9]{1,6})\s*", text)
+    if not found or not 1 <= int(found[1]) <= int(found[2]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shard; those of four are 1/4 to 4/4")
+    return int(found[1]), int(found[2])
 
 
 def _suites(text: str) -> list[str]:

@@ -1,5 +1,6 @@
 """An earlier report, whose failures are known ones."""
 
+import functools
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,11 +15,11 @@ class Baseline:
     # The file as it was read, with all that a person has written into it.
     fields: dict[str, Any] = field(default_factory=dict)
 
-    @property
+    @functools.cached_property
     def entries(self) -> dict[Case, dict[str, Any]]:
         return {Case.parse(entry["case"]): entry for entry in self.fields.get("results", [])}
 
-    @property
+    @functools.cached_property
     def is_written_by_hand(self) -> bool:
         return any("compared" not in entry for entry in self.entries.values())
 
@@ -31,6 +32,12 @@ class Baseline:
             and known.check in (None, result.check)
         )
 
+    def has_never_seen(self, result: Result) -> bool:
+        """A list that is written by hand names only failures, and so can't tell."""
+        return (
+            bool(self.entries) and not self.is_written_by_hand and result.case not in self.entries
+        )
+
     def is_new_failure(self, result: Result) -> bool:
         return result.failed and not self.knows(result)
 
@@ -38,20 +45,20 @@ class Baseline:
         return result.verdict == "pass" and result.case in self.failures
 
 
-def read_baseline(path: Path) -> Baseline:
+def read_baseline(path: Path, role: str = "baseline") -> Baseline:
     """Raises ValueError, naming the file and the cause."""
     try:
         # From bytes, json finds the encoding itself, and skips a BOM.
         fields = json.loads(path.read_bytes())
         results = _results_in(fields)
     except OSError as error:
-        raise ValueError(f"can't read the baseline {path}: {error.strerror}") from None
+        raise ValueError(f"can't read the {role} {path}: {error.strerror}") from None
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise ValueError(f"the baseline {path} is not JSON: {error}") from None
+        raise ValueError(f"the {role} {path} is not JSON: {error}") from None
     except RecursionError:
-        raise ValueError(f"the baseline {path} can't be used: it is nested too deeply") from None
+        raise ValueError(f"the {role} {path} can't be used: it is nested too deeply") from None
     except ValueError as error:
-        raise ValueError(f"the baseline {path} can't be used: {error}") from None
+        raise ValueError(f"the {role} {path} can't be used: {error}") from None
     return Baseline({result.case: result for result in results if result.failed}, fields)
 
 

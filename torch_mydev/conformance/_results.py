@@ -5,14 +5,14 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
-SUITES = ("ops", "modules", "optim", "runtime")
+SUITES = ("ops", "overloads", "modules", "optim", "models", "runtime")
 FAILURES = ("wrong", "unsupported", "error", "crash", "timeout")
 UNGRADED = ("declared", "skipped")
 VERDICTS = ("pass", *FAILURES, *UNGRADED)
 ANY_DTYPE = "any"  # For cases that choose their own dtypes.
 
 FORMAT = "torch-mydev conformance"
-VERSION = 2  # Version 1 is the same, without the verdict "declared".
+VERSION = 2  # Version 1 lacks the verdict "declared", two suites, shards and `unreached`.
 READABLE_VERSIONS = (1, VERSION)
 
 
@@ -23,6 +23,15 @@ class Case(NamedTuple):
 
     def __str__(self) -> str:
         return "/".join(self)
+
+    @property
+    def entry(self) -> tuple[str, str]:
+        """Without its variant. The cases of one share work, such as the search for its axes."""
+        return self.suite, self.name.partition("@")[0]
+
+    @property
+    def is_huge(self) -> bool:
+        return self.name.endswith("@huge")
 
     @classmethod
     def parse(cls, text: str) -> "Case":
@@ -59,6 +68,12 @@ class Result:
         return cls(Case.parse(fields["case"]), **others)
 
 
+class Shard(NamedTuple):
+    number: int  # From 1.
+    of: int
+    digest: str  # Of the cases of all the shards.
+
+
 @dataclass(frozen=True)
 class Report:
     device: str
@@ -67,8 +82,21 @@ class Report:
     quick: bool
     seconds: float
     results: list[Result]
+    shard: Shard | None = None
+
+    @property
+    def overloads(self) -> list[Result]:
+        return [result for result in self.results if result.case.suite == "overloads"]
+
+    @property
+    def unreached(self) -> list[str]:
+        """The overloads that were not called on the device."""
+        return [f"aten::{r.case.name}" for r in self.overloads if r.verdict in UNGRADED]
 
     def to_json(self) -> dict[str, Any]:
+        optional: dict[str, Any] = {"shard": self.shard._asdict()} if self.shard else {}
+        if self.overloads:
+            optional["unreached"] = self.unreached
         return {
             "format": FORMAT,
             "version": VERSION,
@@ -78,6 +106,7 @@ class Report:
             "quick": self.quick,
             "seconds": round(self.seconds, 1),
             "counts": count(self.results),
+            **optional,
             "results": [result.to_json() for result in self.results],
         }
 

@@ -24,9 +24,10 @@ from torch_mydev._toolkit.saving import plain_saving
 from torch_mydev._tools.checking import sites
 from torch_mydev.conformance._judging.describing import describe_call
 from torch_mydev.conformance._judging.moving import Mover
+from torch_mydev.conformance._judging.rules import Rules
 from torch_mydev.conformance._judging.run import Run, Wrong
 from torch_mydev.conformance._judging.snapshots import Anywhere
-from torch_mydev.conformance._judging.trials import Kind, Outcomes, Rules, compare
+from torch_mydev.conformance._judging.trials import Kind, Outcomes, compare
 
 _FORMAT, _VERSION = "torch-mydev call", 1
 _CPU = torch.device("cpu")

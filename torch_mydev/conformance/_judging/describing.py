@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from torch_mydev.conformance._judging.moving import OnCpu
+
 _LONGEST = 400
 
 
@@ -20,6 +22,8 @@ def describe_call(*args: Any, **kwargs: Any) -> str:
 def _describe(value: Any) -> str:
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_describe, value))}]"
+    if isinstance(value, OnCpu):
+        return f"{_describe(value.tensor)} on the CPU"
     if not isinstance(value, torch.Tensor):
         return str(getattr(value, "__name__", None) or repr(value))
     dtype = dtype_name(value.dtype)

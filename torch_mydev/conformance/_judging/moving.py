@@ -1,15 +1,25 @@
 """Copies of a sample for one side of a comparison."""
 
+import copy
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_map
 
-from torch_mydev._kernels.schemas import tensors_in
+from torch_mydev.conformance._judging.trees import mapped, tensors_in
 
 LayOut = Callable[[torch.Tensor], torch.Tensor]
+
+NUDGE = 8  # Units in the last place.
+
+
+@dataclass(frozen=True)
+class OnCpu:
+    """An argument that stays on the CPU, as a 0-d operand may."""
+
+    tensor: torch.Tensor
 
 
 def dtypes_in(tree: Any) -> set[torch.dtype]:
@@ -47,6 +57,8 @@ class Mover:
     value first moves by a few units in its last place.
     """
 
+    is_traced = False
+
     def __init__(
         self,
         device: torch.device,
@@ -57,19 +69,26 @@ class Mover:
     ) -> None:
         self.device = device
         self.dtypes: set[torch.dtype] = set()  # Of all that it has moved.
+        self.largest = 1  # The most elements that one of them has.
+        self.is_for_reference = widen or nudge is not None
         self._widen = widen
-        self._nudges = None if nudge is None else torch.Generator().manual_seed(nudge)
+        self._nudge = nudge
         self._source = source
         self._tensors: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
         self._made: set[int] = set()
         self._storages: dict[tuple[int, torch.dtype], torch.Tensor] = {}
 
     def __call__(self, tree: Any) -> Any:
-        return tree_map(self._move, tree, is_leaf=lambda node: isinstance(node, PackedSequence))
+        return mapped(self._move, tree)
 
     def dtype(self, dtype: torch.dtype) -> torch.dtype:
         self.dtypes.add(dtype)
         return widest(dtype) if self._widen else dtype
+
+    def module(self, module: torch.nn.Module) -> torch.nn.Module:
+        """As Module.to(), which has no way to widen real and complex parameters alike."""
+        moved: torch.nn.Module = copy.deepcopy(module)._apply(self._to)
+        return moved
 
     def copies_in(self, tree: Any) -> list[torch.Tensor]:
         """Those of the tree's tensors that this mover made."""
@@ -78,16 +97,21 @@ class Mover:
     def _move(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and value.device.type in ("cpu", self._source):
             if id(value) not in self._tensors:
-                copy = self._copy(value.detach()).requires_grad_(value.requires_grad)
-                self._tensors[id(value)] = (value, copy)  # The id is unique while the tensor lives.
-                self._made.add(id(copy))
+                made = self._copy(value.detach()).requires_grad_(value.requires_grad)
+                self._tensors[id(value)] = (value, made)  # The id is unique while the tensor lives.
+                self._made.add(id(made))
             return self._tensors[id(value)][1]
+        if isinstance(value, OnCpu):
+            return self._kept(value.tensor)
         if isinstance(value, PackedSequence):
             data, batch_sizes, *orders = value
-            return PackedSequence(self(data), batch_sizes, *self(orders))
+            return PackedSequence(self(data), self._kept(batch_sizes), *self(orders))
         if isinstance(value, str | torch.device) and str(value).split(":")[0] == self._source:
             return self.device
         return self.dtype(value) if isinstance(value, torch.dtype) else value
+
+    def _kept(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
         if not is_dense(tensor):
@@ -112,49 +136,15 @@ class Mover:
         return self._storages[key].detach().as_strided(*geometry).detach()
 
     def _to(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._nudges and is_dense(tensor) and widest(tensor.dtype) != tensor.dtype:
-            units = torch.empty_like(tensor, dtype=torch.float64).uniform_(
-                -8, 8, generator=self._nudges
-            )
-            factors = 1 + units * torch.finfo(tensor.dtype).eps
-            tensor = (tensor.to(widest(tensor.dtype)) * factors).to(tensor.dtype)
+        if self._nudge is not None and is_dense(tensor) and widest(tensor.dtype) != tensor.dtype:
+            tensor = _nudged(tensor, self._nudge)
+        self.largest = max(self.largest, tensor.numel() if is_dense(tensor) else 1)
         return tensor.to(self.device, self.dtype(tensor.dtype), copy=True)
 
 
-def layouts_for(tree: Any) -> list[LayOut]:
-    """The other ways to lay out a tree's tensors. Each leaves alone those that it can't take."""
-    dims = {tensor.dim() for tensor in tensors_in(tree) if is_dense(tensor)}
-    fits = {with_gaps: dims, column_major: dims - {0, 1}, channels_last: dims & {4, 5}}
-    return [lay_out for lay_out, tensors in fits.items() if tensors]
-
-
-def with_gaps(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values at an offset, with a value that no kernel may read between each two."""
-    if not is_dense(tensor):
-        return tensor
-    padded = garbage((*tensor.shape, 2), tensor.dtype)
-    return _filled(padded[..., 1], tensor)
-
-
-def column_major(tensor: torch.Tensor) -> torch.Tensor:
-    """The same values with no gaps, and the dimensions in the reverse order in memory."""
-    return _in_order(tensor, list(reversed(range(tensor.dim()))))
-
-
-def channels_last(tensor: torch.Tensor) -> torch.Tensor:
-    return _in_order(tensor, [0, *range(2, tensor.dim()), 1]) if tensor.dim() > 3 else tensor
-
-
-def _in_order(tensor: torch.Tensor, outermost_first: list[int]) -> torch.Tensor:
-    if not is_dense(tensor):
-        return tensor
-    return _filled(torch.empty_permuted(tensor.shape, outermost_first, dtype=tensor.dtype), tensor)
-
-
-def garbage(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    """Integers may be indices, so they get a value that a kernel survives reading by mistake."""
-    return torch.full(shape, torch.nan if is_inexact(dtype) else 1).to(dtype)
-
-
-def _filled(layout: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    return layout.copy_(tensor.detach()).detach().requires_grad_(tensor.requires_grad)
+def _nudged(tensor: torch.Tensor, seed: int) -> torch.Tensor:
+    """Equal values stay equal. An odd seed moves each the other way than the one before."""
+    wide = tensor.to(widest(tensor.dtype))
+    units = (wide.abs().frexp().mantissa * 1e6 * (seed // 2 + 1)).sin().nan_to_num(0, 0, 0)
+    step = (-1) ** seed * NUDGE * torch.finfo(tensor.dtype).eps
+    return (wide * (1 + units * step)).to(tensor.dtype)

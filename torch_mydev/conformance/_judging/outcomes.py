@@ -1,12 +1,13 @@
 """What a trial can yield about a call's results, besides their values."""
 
+import functools
 from typing import Any
 
 import torch
 
-from torch_mydev._kernels.schemas import tensors_in
 from torch_mydev.conformance._judging.moving import LayOut, Mover, is_dense
 from torch_mydev.conformance._judging.snapshots import dense_pieces
+from torch_mydev.conformance._judging.trees import tensors_in
 
 
 def gradients(
@@ -18,8 +19,7 @@ def gradients(
     sources = [tensor for tensor in sources if tensor.requires_grad]
     if not outputs or not sources:
         return ()
-    generator = torch.Generator().manual_seed(0)
-    weights = [_weights(output, generator) for output in outputs]
+    weights = [_weights(output, number) for number, output in enumerate(outputs)]
     weights = move(list(map(lay_out, weights)) if lay_out else weights)
     return torch.autograd.grad(outputs, sources, weights, allow_unused=True)
 
@@ -38,7 +38,15 @@ def aliasing(results: Any, inputs: list[torch.Tensor]) -> list[str]:
     return [f"a view of input {indices[0]}" if indices else "new memory" for indices in shared]
 
 
-def _weights(output: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    # Eighths are exact in half precision, so the wider reference gets the same weights.
-    parts = torch.randint(-16, 17, (2, *output.shape), generator=generator) / 8
-    return (torch.complex(*parts) if output.is_complex() else parts[0].clone()).to(output.dtype)
+def _weights(output: torch.Tensor, number: int) -> torch.Tensor:
+    count = output.numel() * (1 + output.is_complex())
+    parts = _eighths(number % 4, max(count, 1024).bit_length())[:count]
+    if output.is_complex():
+        parts = torch.complex(*parts.view(2, output.numel()))
+    return parts.view(output.shape).to(output.dtype, copy=True)
+
+
+@functools.lru_cache(maxsize=16)
+def _eighths(seed: int, bits: int) -> torch.Tensor:
+    """They are exact in half precision, so the wider reference gets the same weights."""
+    return torch.randint(-16, 17, (1 << bits,), generator=torch.Generator().manual_seed(seed)) / 8

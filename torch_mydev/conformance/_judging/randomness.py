@@ -35,7 +35,10 @@ def seeding_fault(draw: Draw, override: Tolerance) -> str | None:
 
 def distribution_fault(on_device: Draw, on_cpu: Draw, override: Tolerance) -> str | None:
     prototypes = on_cpu(0)
-    size = max(1, prototypes[0].numel())
+    for ours, theirs in zip(on_device(0), prototypes, strict=True):
+        if fault := _repeats_within(ours, theirs):
+            return fault
+    size = max(1, sum(prototype.numel() for prototype in prototypes))
     count = min(max(_WANTED_VALUES // size, _LEAST_DRAWS), _MOST_DRAWS)
     results = zip(prototypes, _draws(on_device, count), _draws(on_cpu, count), strict=True)
     for index, (prototype, actual, expected) in enumerate(results):
@@ -58,9 +61,26 @@ def _draws(draw: Draw, count: int) -> list[torch.Tensor]:
 
 
 def _as_reals(values: torch.Tensor) -> torch.Tensor:
+    values = values.flatten()
+    if len(values) > _WANTED_VALUES:  # Its two ends, and some of the rest.
+        ends, step = _WANTED_VALUES // 4, len(values) * 2 // _WANTED_VALUES | 1
+        values = torch.cat([values[:ends], values[ends:-ends:step], values[-ends:]])
     values = comparable(values)
     reals = torch.view_as_real(values) if values.is_complex() else values.double()
     return reals.flatten().nan_to_num(1e300, 1e299, -1e299)
+
+
+def _repeats_within(actual: torch.Tensor, expected: torch.Tensor) -> str | None:
+    """A counter that wraps gives a long tensor the same numbers again."""
+    if (
+        expected.dtype not in (torch.float32, torch.float64)
+        or expected.numel() < 2 * _WANTED_VALUES
+    ):
+        return None
+    ours, theirs = (len(values.unique()) for values in (actual, expected))
+    if theirs < expected.numel() * 0.9 or ours > theirs * 0.75:
+        return None
+    return f"a draw has {ours} different values, against {theirs} on the CPU"
 
 
 def _stuck(actual: torch.Tensor, expected: torch.Tensor) -> str | None:

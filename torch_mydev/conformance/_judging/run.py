@@ -4,18 +4,19 @@ import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 from unittest import SkipTest
 
 import torch
 
 from torch_mydev.conformance._judging.describing import dtype_name
+from torch_mydev.conformance._judging.values import Fault
 
 T = TypeVar("T")
 
 # A quick run spreads a few samples over an entry's first, since the very first are often empty.
-_QUICK_SAMPLES = 5
-_QUICK_RANGE = 60
+_QUICK_SAMPLES, _QUICK_SLOW_SAMPLES = (5, 60), (3, 12)
 
 _UNSUPPORTED = re.compile(
     r"not implemented (for|on)|not (currently )?(supported|implemented) (for|on|by)"
@@ -26,6 +27,10 @@ _UNSUPPORTED = re.compile(
 
 class Wrong(AssertionError):
     """The device did something else than it should."""
+
+    def __init__(self, message: str, fault: Fault | None = None) -> None:
+        super().__init__(message)
+        self.fault = fault  # If it is in the values.
 
 
 class Declared(SkipTest):
@@ -38,8 +43,27 @@ def means_unsupported(error: BaseException) -> bool:
     return isinstance(error, NotImplementedError) or bool(_UNSUPPORTED.search(str(error)))
 
 
+def verdict_of(error: BaseException) -> str:
+    if isinstance(error, Wrong):
+        return "wrong"
+    return "unsupported" if means_unsupported(error) else "error"
+
+
 def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:400]}"
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A sample as a tree, and how to judge another tree like it, so that it can be shrunk."""
+
+    tree: Any
+    check: Callable[[Any], object]
+    describe: Callable[[Any], str]
+    # On the CPU. It raises if the tree is no valid input.
+    call: Callable[[Any], object]
+    # Whether the values of one of its tensors may be replaced by any others.
+    is_free: Callable[[torch.Tensor], bool] = torch.Tensor.is_floating_point
 
 
 class Run:
@@ -58,32 +82,69 @@ class Run:
         self.check = "setup"
         self.sample: int | None = None
         self.description = ""
+        self.preface = ""  # Of a failure's message.
         self.why_nothing_compared = "it has no samples"
         self.lacking: frozenset[torch.dtype] = frozenset()  # See Note [Declared dtypes].
         self.missed: set[torch.dtype] = set()  # Those of them for which something was left out.
-        self._quick = quick
+        # What is being judged: the sample, the trial that was made of it, and the trial's outcome.
+        self.subject: Subject | None = None
+        self.trial: Callable[[Any], Iterator[tuple[str, Any]]] | None = None
+        self.outcome = ""
+        self.trials = 0  # How many of this sample's have begun.
+        self.quick = quick
         self._only_sample = only_sample
-        self._on_step = on_step
+        self.on_step = on_step
 
     def step(self, check: str) -> None:
         """Says what comes next, so that a failure, also a crash or a hang, can be placed."""
         self.check = check
-        if self._on_step is not None:
-            self._on_step(self)
+        if self.on_step is not None:
+            self.on_step(self)
 
-    def samples(self, samples: Iterable[T], describe: Callable[[T], str]) -> Iterator[T]:
+    def samples(
+        self, samples: Iterable[T], describe: Callable[[T], str], *, are_slow: bool = False
+    ) -> Iterator[T]:
         """Yields those that this run takes."""
-        numbered = list(enumerate(itertools.islice(samples, _QUICK_RANGE if self._quick else None)))
+        count, among = _QUICK_SLOW_SAMPLES if are_slow else _QUICK_SAMPLES
+        numbered = list(enumerate(itertools.islice(samples, among if self.quick else None)))
         if self._only_sample is not None:
             if not 0 <= self._only_sample < len(numbered):
                 raise ValueError(f"there is no sample {self._only_sample} among {len(numbered)}")
             numbered = [numbered[self._only_sample]]
-        elif self._quick and len(numbered) > _QUICK_SAMPLES:
-            last = len(numbered) - 1
-            numbered = [numbered[i * last // (_QUICK_SAMPLES - 1)] for i in range(_QUICK_SAMPLES)]
-        for self.sample, sample in numbered:
-            self.description = describe(sample)
+        elif self.quick and len(numbered) > count:
+            numbered = [numbered[i * (len(numbered) - 1) // (count - 1)] for i in range(count)]
+        for number, sample in numbered:
+            self._turn_to(number, describe(sample))
             yield sample
+
+    def derived(
+        self, makers: Iterable[Callable[[], T]], describe: Callable[[T], str]
+    ) -> Iterator[T]:
+        """Yields all of them, each made only in its turn. A quick run is given the first few."""
+        count = 0
+        self.step("cpu")
+        for count, make in enumerate(makers, 1):
+            if self._only_sample in (None, count - 1):
+                sample = make()
+                self._turn_to(count - 1, describe(sample))
+                yield sample
+                if self._only_sample is not None:
+                    return
+                self.step("cpu")
+        if self._only_sample is not None:
+            raise ValueError(f"there is no sample {self._only_sample} among {count}")
+
+    @property
+    def is_random(self) -> bool:
+        return self.outcome in ("seeding", "distribution")
+
+    def judge(self, subject: Subject) -> object:
+        self.subject = subject
+        return subject.check(subject.tree)
+
+    def _turn_to(self, sample: int, description: str) -> None:
+        self.sample, self.description = sample, description
+        self.subject, self.trial, self.trials = None, None, 0
 
     def cpu_refused(self, error: BaseException) -> None:
         self.why_nothing_compared = f"the CPU can't run it ({first_line(error)})"

@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_leaves
 
 from torch_mydev.conformance._judging.moving import compressed_indices
+from torch_mydev.conformance._judging.trees import leaves
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Anywhere:
 
 def take(tree: Any) -> list[Snapshot]:
     snapshots = []
-    for leaf in tree_leaves(tree, is_leaf=lambda node: isinstance(node, PackedSequence)):
+    for leaf in leaves(tree):
         if isinstance(leaf, PackedSequence):
             snapshots += take([leaf.data, Anywhere(leaf.batch_sizes), leaf.sorted_indices])
         elif isinstance(leaf, Anywhere):

@@ -1,20 +1,21 @@
 """Runs the same code on the CPU and on the device, and compares what it yields."""
 
+import contextlib
 import enum
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from torch_mydev.conformance._judging import lacking, randomness, snapshots
 from torch_mydev.conformance._judging.moving import Mover
+from torch_mydev.conformance._judging.rules import Rules
 from torch_mydev.conformance._judging.run import Run, Wrong
 from torch_mydev.conformance._judging.snapshots import Snapshot
 from torch_mydev.conformance._judging.tolerances import Tolerance
-from torch_mydev.conformance._judging.values import References, comparable, difference
+from torch_mydev.conformance._judging.values import difference
 
 # A trial takes its inputs through the mover, and yields outcomes with their names. Those that the
 # CPU gives before it raises are compared, so an op with no backward has its values judged.
@@ -25,29 +26,6 @@ Taken = dict[str, list[Snapshot]]
 
 _CPU = torch.device("cpu")
 _NEARBY_INPUTS = 8
-_MASK_SIZE = 9000  # Attention masks add -1e4 or less, which says nothing of the other values' size.
-
-
-@dataclass(frozen=True)
-class Rules:
-    dtype: torch.dtype
-    override: Tolerance = field(default_factory=Tolerance)
-    values_are_undefined: bool = False
-    # For real workloads, whose gradients may lie wholly under torch's fixed absolute tolerance. If
-    # set, that tolerance follows the largest value of a result, or this if it is larger.
-    least_scale: float | None = None
-
-    def tolerance_for(self, expected: Snapshot) -> Tolerance:
-        # A Python float is only as exact as the tensors that it came from.
-        dtype = expected.traits.get("dtype", self.dtype)
-        tolerance = self.override.for_dtype(dtype)
-        if self.least_scale is None or not tolerance.rtol or expected.values is None:
-            return tolerance
-        sizes = comparable(expected.values).abs()
-        sizes = sizes[sizes < _MASK_SIZE]
-        info = torch.finfo(dtype)
-        scale = max(float(sizes.max()) if sizes.numel() else 0, self.least_scale, info.tiny)
-        return Tolerance(tolerance.rtol, (2 if dtype.itemsize < 4 else 64) * info.eps * scale)
 
 
 class Kind(enum.Enum):
@@ -64,6 +42,7 @@ def compare(run: Run, trial: Trial, rules: Rules, variant: str | None = None) ->
 
     A failure is named after the variant, or else after the outcome.
     """
+    run.trial, run.trials = trial, run.trials + 1
     run.step("cpu")
     state = torch.get_rng_state()
     move = Mover(_CPU)
@@ -78,6 +57,7 @@ def compare(run: Run, trial: Trial, rules: Rules, variant: str | None = None) ->
     outcomes, references = trial(Mover(run.device)), _References(trial, expected)
     done = 0
     for name, theirs in expected.items():
+        run.outcome = name
         run.step(variant or name)
         try:
             ours = snapshots.take(next(outcomes)[1])
@@ -87,11 +67,23 @@ def compare(run: Run, trial: Trial, rules: Rules, variant: str | None = None) ->
             if done == 0:
                 return Kind.DECLARED
             break
-        fault = _trait_fault(ours, theirs, run.device)
-        if not fault and not is_random and not rules.values_are_undefined:
-            fault = _value_fault(ours, theirs, rules, functools.partial(references.of, name))
-        if fault:
-            raise Wrong(f"{name}: {fault}" if variant else fault)
+        start = f"{name}: " if variant else ""
+        if fault := _trait_fault(ours, theirs, run.device):
+            raise Wrong(start + fault)
+        has_values = not is_random and not rules.values_are_undefined
+        for index, (actual, known) in enumerate(zip(ours, theirs, strict=True)):
+            if has_values and actual.values is not None and known.values is not None:
+                found = rules.fault(
+                    actual.values,
+                    known.values,
+                    # A Python float is only as exact as the tensors that it came from.
+                    known.traits.get("dtype", rules.dtype),
+                    functools.partial(references.of, name, index),
+                    terms=move.largest,
+                    is_gradient=name == "gradients",
+                )
+                if found:
+                    raise Wrong(f"{start}{_place(index, theirs)}{found}", found)
         run.compared += bool(theirs)
         done += 1
     if not is_random:
@@ -99,17 +91,25 @@ def compare(run: Run, trial: Trial, rules: Rules, variant: str | None = None) ->
 
     on_device = functools.partial(_draw, trial, run.device, done)
     on_cpu = functools.partial(_draw, trial, _CPU, done)
-    run.step(variant or "seeding")
+    run.outcome = "seeding"
+    run.step(variant or run.outcome)
     if fault := randomness.seeding_fault(on_device, rules.override):
         raise Wrong(fault)
-    run.step(variant or "distribution")
+    run.outcome = "distribution"
+    run.step(variant or run.outcome)
     if fault := randomness.distribution_fault(on_device, on_cpu, rules.override):
         raise Wrong(fault)
     return Kind.RANDOM
 
 
 def compare_non_contiguous(
-    run: Run, strided: Trial, plain: Trial, rules: Rules, variant: str = "non-contiguous"
+    run: Run,
+    strided: Trial,
+    plain: Trial,
+    rules: Rules,
+    variant: str = "non-contiguous",
+    *,
+    only_if_misread: bool = False,
 ) -> None:
     """The two trials have the same values in other layouts.
 
@@ -120,16 +120,20 @@ def compare_non_contiguous(
     try:
         compare(run, strided, rules, variant)
     except Wrong as fault:
-        try:
-            compare(run, _either(plain, strided), rules, variant)
-        except Wrong:
-            if not _cpu_misreads(strided, plain):
-                raise fault from None
+        outcome = run.outcome
+        with contextlib.suppress(Wrong):
+            if not only_if_misread:
+                compare(run, _either(plain, strided), rules, variant)
+                return
+        if not _cpu_misreads(strided, plain, outcome):
+            run.trial, run.outcome = strided, outcome
+            raise fault from None
 
 
-def _cpu_misreads(strided: Trial, plain: Trial) -> bool:
+def _cpu_misreads(strided: Trial, plain: Trial, outcome: str) -> bool:
     state = torch.get_rng_state()
-    results = [_on_cpu(trial).get("values", []) for trial in (strided, plain)]
+    name = outcome if outcome == "gradients" else "values"
+    results = [_on_cpu(trial).get(name, []) for trial in (strided, plain)]
     return torch.equal(state, torch.get_rng_state()) and any(
         a.values is not None
         and b.values is not None
@@ -144,11 +148,20 @@ def _either(on_cpu: Trial, on_device: Trial) -> Trial:
 
 
 class _References:
-    """See Note [The wider reference]. Each is computed only when it is needed."""
+    """See Note [The wider reference]. Each is computed only when it is needed.
+
+    They do without oneDNN, which only some processors take for half precision, so that what passes
+    on a processor without it passes on all.
+    """
 
     def __init__(self, trial: Trial, expected: Taken) -> None:
         self._expected = expected
-        self._run = functools.cache(functools.partial(_on_cpu, trial))
+        self._trial = trial
+        self._run = functools.cache(self._compute)
+
+    def _compute(self, **options: Any) -> Taken:
+        with without_onednn():
+            return _on_cpu(self._trial, **options)
 
     def of(self, name: str, index: int) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         def values_in(taken: Taken) -> torch.Tensor | None:
@@ -156,13 +169,25 @@ class _References:
             fits = len(found) == len(like) and found[index].shape == like[index].shape
             return found[index].values if fits else None
 
-        for nudge in (None, *range(_NEARBY_INPUTS)):
-            narrow = values_in(self._expected if nudge is None else self._run(nudge=nudge))
-            wide = values_in(self._run(nudge=nudge, widen=True))
+        expected, exact = values_in(self._expected), values_in(self._run(widen=True))
+        if expected is None or exact is None:
+            return
+        yield expected, exact
+        for nudge in (*range(_NEARBY_INPUTS), None):
+            narrow = values_in(self._run(nudge=nudge))
+            wide = exact if nudge is None else values_in(self._run(nudge=nudge, widen=True))
             if narrow is not None and wide is not None:
                 yield narrow, wide
-            elif nudge is None:
-                return
+
+
+@contextlib.contextmanager
+def without_onednn() -> Iterator[None]:
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
 
 
 def _dtypes_made(trial: Trial, index: int) -> set[torch.dtype]:
@@ -210,21 +235,6 @@ def _trait_fault(ours: list[Snapshot], theirs: list[Snapshot], device: torch.dev
                 return _place(index, theirs) + found
         if actual.device not in (None, device):
             return _place(index, theirs) + f"it is on {actual.device}, and should be on {device}"
-    return None
-
-
-def _value_fault(
-    ours: list[Snapshot],
-    theirs: list[Snapshot],
-    rules: Rules,
-    references: Callable[[int], References],
-) -> str | None:
-    for index, (actual, expected) in enumerate(zip(ours, theirs, strict=True)):
-        if actual.values is None or expected.values is None:
-            continue
-        tolerance = rules.tolerance_for(expected)
-        if fault := difference(actual.values, expected.values, tolerance, references(index)):
-            return _place(index, theirs) + fault
     return None
 
 

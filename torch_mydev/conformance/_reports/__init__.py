@@ -7,7 +7,16 @@ from torch_mydev.conformance._results import Report, Result
 
 
 def title(report: Report) -> str:
-    return f"{report.device} on torch {report.torch}" + (", quick run" if report.quick else "")
+    shard = f", shard {report.shard.number} of {report.shard.of}" if report.shard else ""
+    return f"{report.device} on torch {report.torch}{', quick run' * report.quick}{shard}"
+
+
+def reach(report: Report) -> str:
+    """Empty if the run had no overloads."""
+    if not (total := len(report.overloads)):
+        return ""
+    reached = total - len(report.unreached)
+    return f"{reached} of {total} ATen overloads were reached ({reached * 1000 // total / 10}%)"
 
 
 def place(result: Result) -> str:

@@ -4,16 +4,18 @@ import json
 from pathlib import Path
 
 from torch_mydev.conformance._baseline import Baseline
-from torch_mydev.conformance._reports import title
+from torch_mydev.conformance._reports import reach, title
 from torch_mydev.conformance._results import FORMAT, Report, rate
 
 
 def render(report: Report, baseline: Baseline) -> str:
     data = report.to_json()
-    data.update(title=title(report), rate=rate(report.results))
+    data.update(title=title(report), rate=rate(report.results), reach=reach(report))
     for fields, result in zip(data["results"], report.results, strict=True):
         if result.failed and baseline.knows(result):
             fields["known"] = True
+        if baseline.has_never_seen(result):
+            fields["unseen"] = True
     # With no "<" left, no message can end the script element or open a comment.
     text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
     return Path(__file__).with_name("page.html").read_text("utf-8").replace("REPORT_DATA", text)

@@ -45,6 +45,8 @@ def _testcase(result: Result, baseline: Baseline) -> ElementTree.Element:
         ElementTree.SubElement(testcase, "skipped", type="declared", message=f"declared: {message}")
     elif result.failed:
         summary = f"{result.verdict} ({place(result)}): {message.partition(chr(10))[0]}"
+        if baseline.has_never_seen(result):
+            summary = f"in a case that the baseline has never seen, {summary}"
         if baseline.knows(result):
             ElementTree.SubElement(testcase, "skipped", message=f"known failure, {summary}")
         else:

@@ -1,6 +1,7 @@
 """The parent's side of the workers: starting them, feeding them, and burying them."""
 
 import contextlib
+import itertools
 import json
 import os
 import selectors
@@ -19,6 +20,11 @@ from torch_mydev.conformance._results import Case, Result
 from torch_mydev.conformance._running.target import Target
 
 _LOG_LINES = 15
+# glibc would map and unmap each large sample, which takes longer than most ops do.
+_KEEP_FREED_MEMORY = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(1 << 28),
+}
 
 
 class WorkerError(RuntimeError):
@@ -48,7 +54,7 @@ class _Worker:
             stdout=self._log,
             stderr=self._log,
             pass_fds=list(channels.values()),
-            env=threads | os.environ,
+            env=threads | _KEEP_FREED_MEMORY | os.environ,
             start_new_session=True,
         )
         os.close(requests)
@@ -85,6 +91,8 @@ class _Worker:
             if timed_out:
                 cause = "a worker's first copy to the device took longer than --timeout:"
             raise WorkerError("\n".join([cause, *log[-_LOG_LINES:]]))
+        if place and "verdict" in (found := json.loads(place)):  # It died while it shrank that.
+            return dict(found, is_spent=True)
         cause = "a step took longer than --timeout" if timed_out else f"the worker {ending}"
         return {
             "verdict": "timeout" if timed_out else "crash",
@@ -115,37 +123,58 @@ class Pool:
         while self._workers:
             self._workers.pop().close()
 
-    def list_cases(self, suites: list[str], dtypes: list[str] | None) -> tuple[list[Case], str]:
+    def list_cases(
+        self, suites: list[str], dtypes: list[str] | None, huge: bool
+    ) -> tuple[list[Case], str]:
         """Also returns a digest of the device's variables, and settles which device it is."""
         worker = self._start()
-        worker.ask({"suites": suites, "dtypes": dtypes})
+        worker.ask({"suites": suites, "dtypes": dtypes, "huge": huge})
         answer = worker.hear()
         self.loaded_files += answer["files"]
         self.target = Target(answer["device"], self.target.module)
         return list(map(Case.parse, answer["cases"])), answer["variables"]
 
-    def run(self, cases: Iterable[Case]) -> Iterator[Result]:
-        """Yields the results as they come."""
-        waiting, idle = deque(cases), list(self._workers)
+    def run(self, cases: Iterable[Case], jobs: int) -> Iterator[Result]:
+        """Yields the results as they come. One worker gets all the cases of an entry."""
+        groups = deque(deque(group) for _, group in itertools.groupby(cases, lambda c: c.entry))
+        idle = list(self._workers)
         with selectors.DefaultSelector() as busy:
-            while waiting or busy.get_map():
-                while waiting and len(busy.get_map()) < self._settings.jobs:
-                    worker, case = idle.pop() if idle else self._start(), waiting.popleft()
-                    worker.ask({"case": str(case)})
-                    busy.register(worker.answers, selectors.EVENT_READ, (worker, case))
-                for key, _ in busy.select():
-                    worker, case = key.data
-                    busy.unregister(worker.answers)
-                    answer = worker.hear()
-                    self.loaded_files += answer.pop("files", [])
-                    if answer.pop("is_spent", False):
-                        self._workers.remove(worker)
-                        worker.close()
-                    else:
-                        idle.append(worker)
-                    if "check" in answer:
-                        answer["script"] = self.target.script(case, answer["sample"])
-                    yield Result(case, **answer)
+            while groups or busy.get_map():
+                while groups and len(busy.get_map()) < jobs:
+                    worker, group = idle.pop() if idle else self._start(), groups.popleft()
+                    worker.ask({"case": str(group[0])})
+                    busy.register(worker.answers, selectors.EVENT_READ, (worker, group))
+                worker, group = busy.select()[0][0].data
+                busy.unregister(worker.answers)
+                case, answer = group.popleft(), worker.hear()
+                self.loaded_files += answer.pop("files", [])
+                if answer.pop("is_spent", False):
+                    self._bury(worker)
+                else:
+                    idle.append(worker)
+                if group:
+                    groups.appendleft(group)
+                if "check" in answer:
+                    answer["script"] = self._script(case, answer, idle)
+                yield Result(case, **answer)
+
+    def _script(self, case: Case, answer: dict[str, Any], idle: list[_Worker]) -> str:
+        """A worker that died could not write it, so another does, on the CPU."""
+        body, trials = answer.pop("program", None), answer.pop("trials", 0)
+        if answer["verdict"] in ("crash", "timeout") and trials and answer["check"] != "cpu":
+            worker = idle.pop() if idle else self._start()
+            worker.ask({"case": str(case), "sample": answer["sample"], "trials": trials})
+            written = worker.hear()
+            self.loaded_files += written.get("files", [])
+            self._bury(worker) if written.get("is_spent") else idle.append(worker)
+            body = written.get("program")
+        if body is None:
+            return self.target.script_with_runner(case, answer["sample"])
+        return self.target.plain_script(body)
+
+    def _bury(self, worker: _Worker) -> None:
+        self._workers.remove(worker)
+        worker.close()
 
     def _start(self) -> _Worker:
         self._workers.append(_Worker(self.target, self._settings))

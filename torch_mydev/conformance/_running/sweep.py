@@ -2,6 +2,7 @@
 
 import contextlib
 import fnmatch
+import itertools
 import sys
 import time
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from tqdm import tqdm
 
+from torch_mydev.conformance import _shards
 from torch_mydev.conformance._results import Case, Report
 from torch_mydev.conformance._running.journal import Journal
 from torch_mydev.conformance._running.pool import Pool, Settings
@@ -21,6 +23,8 @@ class Selection:
     suites: list[str]
     dtypes: list[str] | None
     patterns: list[str]
+    huge: bool = False
+    shard: tuple[int, int] | None = None  # Its number, from 1, and how many there are.
 
     def among(self, listed: list[Case]) -> list[Case]:
         """Raises ValueError for a choice that selects nothing, since it is likely a slip."""
@@ -48,8 +52,10 @@ def sweep(
     start = time.monotonic()
     with contextlib.closing(Pool(target, settings)) as pool:
         _say("starting the backend")
-        listed, variables = pool.list_cases(selection.suites, selection.dtypes)
-        cases = selection.among(listed)
+        listed, variables = pool.list_cases(selection.suites, selection.dtypes, selection.huge)
+        cases, shard = selection.among(listed), None
+        if selection.shard:
+            cases, shard = _shards.split(cases, *selection.shard)
         journal = _open_journal(
             (target, selection, settings.quick, settings.timeout), variables, fresh
         )
@@ -60,7 +66,10 @@ def sweep(
         failures = sum(result.failed for result in results.values())
         pause = 0.2 if sys.stderr.isatty() else 30
         with tqdm(total=len(cases), initial=len(results), unit="case", mininterval=pause) as bar:
-            for result in pool.run(case for case in cases if case not in results):
+            left = [case for case in cases if case not in results]
+            usual = pool.run((case for case in left if not case.is_huge), settings.jobs)
+            huge = pool.run((case for case in left if case.is_huge), jobs=1)  # For their memory.
+            for result in itertools.chain(usual, huge):
                 results[result.case] = result
                 if journal:
                     journal.add(result, pool.loaded_files)
@@ -76,6 +85,7 @@ def sweep(
         quick=settings.quick,
         seconds=time.monotonic() - start,
         results=[results[case] for case in cases],
+        shard=shard,
     )
     if journal:
         journal.delete()

@@ -22,7 +22,12 @@ class Target:
         lines += ["import torch"] + ([f"import {self.module}"] if self.module else [])
         return "\n".join([*lines, "", 'os.environ["MYDEV_ACTIVATE"] = "0"', ""])
 
-    def script(self, case: Case, sample: int | None) -> str:
+    def plain_script(self, body: str) -> str:
+        """It needs torch and the backend, and nothing else."""
+        return "import torch\n" + (f"import {self.module}\n" if self.module else "") + body
+
+    def script_with_runner(self, case: Case, sample: int | None) -> str:
+        """For a failure that is not in the result of some calls, such as a stream's."""
         chosen = "" if sample is None else f", sample={sample}"
         return (
             f"{self.preamble()}from torch_mydev.conformance import reproduce\n\n"

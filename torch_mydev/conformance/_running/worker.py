@@ -3,8 +3,10 @@
 It also keeps its place in a file, which is all that the parent has if it dies.
 """
 
+import contextlib
 import faulthandler
 import functools
+import gc
 import hashlib
 import json
 import os
@@ -20,11 +22,17 @@ from unittest import SkipTest
 import torch
 
 from torch_mydev.conformance import _suites
+from torch_mydev.conformance._explaining.programs import program_for, program_that_dies
+from torch_mydev.conformance._explaining.shrinking import shrink
 from torch_mydev.conformance._judging.lacking import lacking_on
-from torch_mydev.conformance._judging.run import Declared, Run, Wrong, first_line, means_unsupported
+from torch_mydev.conformance._judging.run import Declared, Run, first_line, verdict_of
 from torch_mydev.conformance._results import Case
 
 _LONGEST_MESSAGE = 4000
+
+
+class _Reached(BaseException):
+    """No handler of errors stops it."""
 
 
 class _Worker:
@@ -35,6 +43,7 @@ class _Worker:
         signal.alarm(0)
         self._variables = _variables_of(self._device)
         self._files: set[str] = set()
+        self._suites: set[str] = set()
 
     def new_files(self) -> list[str]:
         """A backend may load code at any op, and a journal must know all that its results used."""
@@ -44,16 +53,21 @@ class _Worker:
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         if "suites" in request:
-            quick = self._settings["quick"]
-            cases = [_suites.cases_of(s, request["dtypes"], quick) for s in request["suites"]]
+            options = {"quick": self._settings["quick"], "huge": request["huge"]}
+            cases = [_suites.cases_of(s, request["dtypes"], **options) for s in request["suites"]]
             return {
                 "cases": [str(case) for suite in cases for case in suite],
                 "device": str(self._device),
                 "variables": self._variables,
             }
         case = Case.parse(request["case"])
-        _suites.entries_of(case.suite)  # The import is not the case's time.
+        if case.suite not in self._suites:  # The import is not the case's time.
+            _suites.entries_of(case.suite)
+            self._suites.add(case.suite)
+            gc.freeze()
         try:
+            if "trials" in request:
+                return {"program": self._program(case, request["sample"], request["trials"])}
             return self._judge(case)
         finally:
             signal.alarm(0)
@@ -71,15 +85,42 @@ class _Worker:
             verdict = "declared" if isinstance(reason, Declared) else "skipped"
             answer = {"verdict": verdict, "message": str(reason)}
         except Exception as error:
-            verdict, message = _verdict_of(error)
-            answer = {"verdict": verdict, "message": message[:_LONGEST_MESSAGE], **_place(run)}
+            answer = _failure(error, run) | {"compared": run.compared}
+            if self._device_works():
+                answer |= self._explained(answer, error, run)
             answer["is_spent"] = not self._device_works()
-        return answer | {"compared": run.compared, "seconds": time.perf_counter() - start}
+        return {"compared": run.compared, "seconds": time.perf_counter() - start} | answer
+
+    def _explained(self, answer: dict[str, Any], error: Exception, run: Run) -> dict[str, Any]:
+        """Smaller inputs may kill the process, so the parent is told what stands already."""
+        self._write_place(answer)
+        run.on_step = lambda _: signal.alarm(self._settings["timeout"])
+        error = shrink(run, error)
+        return _failure(error, run) | {"program": program_for(run, error)}
+
+    def _program(self, case: Case, sample: int | None, trials: int) -> str | None:
+        """Of the trial in which another worker died."""
+
+        def stop_there(run: Run) -> None:
+            if run.trials == trials:
+                raise _Reached
+
+        signal.alarm(self._settings["timeout"])
+        run = Run("cpu", only_sample=sample, on_step=stop_there)
+        with contextlib.suppress(Exception):
+            try:
+                _suites.check(case, run)
+            except _Reached:
+                return program_that_dies(run, self._device)
+        return None
 
     def _note_place(self, run: Run) -> None:
         # The alarm ends the process, also when no Python can run, and when the parent is gone.
         signal.alarm(self._settings["timeout"])
-        os.pwrite(self._settings["place"], json.dumps(_place(run)).encode() + b"\n", 0)
+        self._write_place(_place(run) | {"trials": run.trials})
+
+    def _write_place(self, place: dict[str, Any]) -> None:
+        os.pwrite(self._settings["place"], json.dumps(place).encode() + b"\n", 0)
 
     def _device_works(self) -> bool:
         """On some devices, one failed kernel fails all that follow."""
@@ -125,12 +166,14 @@ def _place(run: Run) -> dict[str, Any]:
     return {"check": run.check, "sample": run.sample, "arguments": run.description or None}
 
 
-def _verdict_of(error: Exception) -> tuple[str, str]:
-    if isinstance(error, Wrong):
-        return "wrong", str(error)
-    if means_unsupported(error):
-        return "unsupported", first_line(error)
-    return "error", "".join(traceback.format_exception_only(error)).strip()
+def _failure(error: Exception, run: Run) -> dict[str, Any]:
+    verdict, message = verdict_of(error), str(error)
+    if verdict == "unsupported":
+        message = first_line(error)
+    elif verdict == "error":
+        message = "".join(traceback.format_exception_only(error)).strip()
+    message = run.preface + message
+    return {"verdict": verdict, "message": message[:_LONGEST_MESSAGE], **_place(run)}
 
 
 @functools.lru_cache(maxsize=1)

@@ -16,6 +16,8 @@ from torch_mydev.conformance._judging.lacking import lacking_on
 from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._results import ANY_DTYPE, Case
 
+_QUICK_EXTRAS = {"large": ("float16",), "extreme": ("float16", "int64")}
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -23,7 +25,9 @@ class Entry:
     dtypes: Iterable[torch.dtype] | None = None
 
 
-def cases_of(suite: str, dtypes: list[str] | None, quick: bool) -> list[Case]:
+def cases_of(
+    suite: str, dtypes: list[str] | None, *, quick: bool, huge: bool = False
+) -> list[Case]:
     cases = []
     for name, entry in entries_of(suite).items():
         names = _dtype_names(entry)
@@ -32,7 +36,7 @@ def cases_of(suite: str, dtypes: list[str] | None, quick: bool) -> list[Case]:
         elif quick and suite != "runtime":
             names = _quick_dtypes(name, names)
         cases += [Case(suite, name, dtype) for dtype in names]
-    return cases
+    return [case for case in cases if huge or not case.is_huge]
 
 
 def check(case: Case, run: Run) -> None:
@@ -69,9 +73,15 @@ def _dtype_names(entry: Entry) -> list[str]:
 
 
 def _quick_dtypes(name: str, dtypes: list[str]) -> list[str]:
-    """float32 and one more, which differs from entry to entry, but not from run to run."""
-    if "@" in name and "float32" in dtypes:  # Other layouts than dense are slower.
-        return ["float32"]
+    """float32, and others that differ from entry to entry, but not from run to run."""
+    base, _, kind = name.partition("@")
+    turn = zlib.crc32(base.encode())
     others = [dtype for dtype in dtypes if dtype != "float32"]
-    other = others[zlib.crc32(name.encode()) % len(others)] if others else None
+    if kind in ("large", "extreme") and "float32" in dtypes:
+        # Half precision has faults of its own in long sums, and it and int64 at their limits.
+        others = [dtype for dtype in _QUICK_EXTRAS[kind] if dtype in dtypes]
+        return [dtype for dtype in dtypes if dtype in ("float32", *others)]
+    if kind and "float32" in dtypes:
+        return ["float32"]
+    other = others[turn % len(others)] if others else None
     return [dtype for dtype in dtypes if dtype in ("float32", other)]

@@ -10,6 +10,7 @@ import torch
 from torch_mydev.conformance._judging.lacking import CpuStandIns, dtypes_made_by, excuses
 from torch_mydev.conformance._judging.moving import Mover
 from torch_mydev.conformance._judging.run import Run, Wrong
+from torch_mydev.conformance._judging.trials import Outcomes
 
 
 def made_for_device(run: Run, make: Callable[[], Iterable[Any]]) -> list[Any]:
@@ -34,6 +35,10 @@ def check_error(run: Run, error: Any, given: tuple[Any, ...], call: Callable[...
     else:
         return
 
+    def trial(move: Mover) -> Outcomes:
+        yield "values", call(*move(on_cpu))
+
+    run.trial, run.outcome = trial, "errors"
     run.step("errors")
     try:
         with run.expect_error("it", error.error_type, error.error_regex):

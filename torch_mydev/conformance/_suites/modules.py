@@ -1,6 +1,5 @@
 """torch's `module_db`."""
 
-import copy
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -9,17 +8,18 @@ import torch
 from torch.nn.utils.rnn import PackedSequence
 from torch.testing._internal.common_modules import ModuleErrorEnum, ModuleInfo, module_db
 from torch.testing._internal.common_utils import set_rng_seed
-from torch.utils._pytree import tree_map_only
 
+from torch_mydev.conformance._inputs.layouts import layouts_for
 from torch_mydev.conformance._judging.describing import describe_call
-from torch_mydev.conformance._judging.moving import Mover, layouts_for
+from torch_mydev.conformance._judging.moving import Mover
 from torch_mydev.conformance._judging.outcomes import gradients
-from torch_mydev.conformance._judging.run import Run
+from torch_mydev.conformance._judging.rules import Rules
+from torch_mydev.conformance._judging.run import Run, Subject
 from torch_mydev.conformance._judging.tolerances import override_in
+from torch_mydev.conformance._judging.trees import with_tensors
 from torch_mydev.conformance._judging.trials import (
     Kind,
     Outcomes,
-    Rules,
     compare,
     compare_non_contiguous,
 )
@@ -43,7 +43,7 @@ def entries() -> dict[str, Entry]:
 
 
 def _check_module(info: ModuleInfo, run: Run, dtype: torch.dtype) -> None:
-    rules = Rules(dtype, override_in(info.decorators, run.device.type, dtype))
+    rules = Rules(dtype, override_in(info.decorators, run.device.type, dtype), sums=True)
     for sample, training in run.samples(_samples(info, dtype, run), _describe):
         given = (sample.forward_input.args, sample.forward_input.kwargs)
         torch.default_generator.manual_seed(0)
@@ -54,16 +54,29 @@ def _check_module(info: ModuleInfo, run: Run, dtype: torch.dtype) -> None:
         except Exception as error:
             run.cpu_refused(error)
             continue
-        plain = functools.partial(_forward_and_backward, module, given)
-        if compare(run, plain, rules) in (Kind.REFUSED, Kind.DECLARED):
-            continue
-        is_packed = any(isinstance(argument, PackedSequence) for argument in given[0])
-        for lay_out in [] if is_packed else layouts_for(given):
-            strided = tree_map_only(torch.Tensor, lay_out, given)
-            trial = functools.partial(_forward_and_backward, module, strided)
-            compare_non_contiguous(run, trial, plain, rules)
-        if not training or not info.train_and_eval_differ:
-            compare(run, functools.partial(_infer, module, given), rules, "inference")
+        infers = not training or not info.train_and_eval_differ
+        check = functools.partial(_check_inputs, module, infers, rules, run)
+        describe = functools.partial(_describe_with, sample, training)
+        run.judge(Subject(given, check, describe, functools.partial(_call_copy, module)))
+
+
+def _check_inputs(
+    module: torch.nn.Module, infers: bool, rules: Rules, run: Run, given: Arguments
+) -> None:
+    plain = functools.partial(_forward_and_backward, module, given)
+    if compare(run, plain, rules) in (Kind.REFUSED, Kind.DECLARED):
+        return
+    is_packed = any(isinstance(argument, PackedSequence) for argument in given[0])
+    for lay_out in [] if is_packed else layouts_for(given):
+        strided = with_tensors(lay_out, given)
+        trial = functools.partial(_forward_and_backward, module, strided)
+        compare_non_contiguous(run, trial, plain, rules)
+    if infers:
+        compare(run, functools.partial(_infer, module, given), rules, "inference")
+
+
+def _call_copy(module: torch.nn.Module, given: Arguments) -> Any:
+    return next(_forward_and_backward(module, given, Mover(torch.device("cpu"))))[1]
 
 
 def _samples(info: ModuleInfo, dtype: torch.dtype, run: Run) -> Iterator[tuple[Any, bool]]:
@@ -85,13 +98,8 @@ def _construct(info: ModuleInfo, sample: Any) -> torch.nn.Module:
     return module
 
 
-def _moved(module: torch.nn.Module, move: Mover) -> torch.nn.Module:
-    # As Module.to(), which has no way to widen real and complex parameters alike.
-    return copy.deepcopy(module)._apply(lambda t: t.to(move.device, move.dtype(t.dtype)))  # type: ignore[no-any-return]
-
-
 def _forward_and_backward(module: torch.nn.Module, given: Arguments, move: Mover) -> Outcomes:
-    module = _moved(module, move)
+    module = move.module(module)
     args, kwargs = move(given)
     inputs = move.copies_in((args, kwargs))
     results = module(*args, **kwargs)
@@ -103,7 +111,7 @@ def _forward_and_backward(module: torch.nn.Module, given: Arguments, move: Mover
 
 def _infer(module: torch.nn.Module, given: Arguments, move: Mover) -> Outcomes:
     """Some modules have a fused path for evaluation without gradients."""
-    module = _moved(module, move).eval()
+    module = move.module(module).eval()
     args, kwargs = move(given)
     with torch.no_grad():
         results = module(*args, **kwargs)
@@ -132,10 +140,11 @@ def _check_errors(info: ModuleInfo, run: Run, dtype: None) -> None:
 
 def _describe(sample_and_mode: tuple[Any, bool]) -> str:
     sample, training = sample_and_mode
-    made, called = sample.constructor_input, sample.forward_input
-    mode = "" if training else ".eval()"
-    return (
-        describe_call(*made.args, **made.kwargs)
-        + mode
-        + describe_call(*called.args, **called.kwargs)
+    return _describe_with(
+        sample, training, (sample.forward_input.args, sample.forward_input.kwargs)
     )
+
+
+def _describe_with(sample: Any, training: bool, given: Arguments) -> str:
+    made, mode = sample.constructor_input, "" if training else ".eval()"
+    return describe_call(*made.args, **made.kwargs) + mode + describe_call(*given[0], **given[1])

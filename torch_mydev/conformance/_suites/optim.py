@@ -8,12 +8,14 @@ from typing import Any
 import torch
 from torch.testing._internal.common_optimizers import OptimizerInfo, optim_db
 
+from torch_mydev.conformance._inputs.layouts import column_major
 from torch_mydev.conformance._judging.describing import describe_call
-from torch_mydev.conformance._judging.moving import Mover, column_major
+from torch_mydev.conformance._judging.moving import Mover
+from torch_mydev.conformance._judging.rules import Rules
 from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._judging.snapshots import Anywhere
 from torch_mydev.conformance._judging.tolerances import override_in
-from torch_mydev.conformance._judging.trials import Outcomes, Rules, compare
+from torch_mydev.conformance._judging.trials import Outcomes, compare
 from torch_mydev.conformance._suites import Entry
 
 _REAL = (torch.float16, torch.bfloat16, torch.float32, torch.float64)

@@ -7,11 +7,16 @@ from typing import Any, cast
 import torch
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 
-from torch_mydev._kernels.schemas import tensors_in
+from torch_mydev.conformance._judging.trees import tensors_in
 
 
-def invariant_of(op: OpInfo, sample: SampleInput) -> OpInfo | None:
-    """The op, with results that do not depend on its choices; None if it has none to make here."""
+def invariant_of(op: OpInfo, sample: SampleInput, outcome: str) -> OpInfo | None:
+    """The op, with results that do not depend on its choices; None if they can't have changed
+    that outcome."""
+    if outcome == "gradients" and op.name in _SORT_INSIDE and _may_pick_among_equals(sample):
+        return _followed_by(op, lambda results, _: results)
+    if outcome != "values":
+        return None
     if op.name in _FACTORISATIONS:
         return _followed_by(op, lambda results, _: _on_cpu(_FACTORISATIONS[op.name], results))
     if op.name in ("native_batch_norm", "_native_batch_norm_legit") and not sample.args[-3]:
@@ -22,6 +27,39 @@ def invariant_of(op: OpInfo, sample: SampleInput) -> OpInfo | None:
     if op.name in _SELECTIONS and _may_pick_among_equals(sample):
         return _followed_by(op, _picked_values(_SELECTIONS[op.name]))
     return None
+
+
+def is_defined(op: OpInfo, sample: SampleInput) -> bool:
+    """Whether the inputs keep the rules that torch states and does not check."""
+    given = [sample.input, *sample.args, *sample.kwargs.values()]
+    indices = [t for t in tensors_in(given[1:]) if t.dtype in (torch.int64, torch.int32)]
+    if op.name == "scatter" and indices and indices[0].dim():
+        return _are_distinct(indices[0], sample.args[0]) or "reduce" in sample.kwargs
+    if op.name in ("index_copy", "index_put", "put") and indices:
+        accumulates = sample.kwargs.get("accumulate") or given[-1] is True
+        return accumulates or _are_distinct(indices[0].flatten(), 0)
+    if op.name in ("bucketize", "searchsorted"):
+        edges = given[op.name == "bucketize"]
+        if (sorter := sample.kwargs.get("sorter")) is not None:
+            edges = edges.gather(-1, sorter)
+        return not edges.dim() or bool((edges[..., 1:] >= edges[..., :-1]).all())
+    if (offsets := sample.kwargs.get("offsets")) is not None and "embedding_bag" in op.name:
+        reaches_end = not sample.kwargs.get("include_last_offset") or offsets[-1] == len(indices[0])
+        return bool(reaches_end and (offsets.diff() >= 0).all())
+    if "batch_norm" in op.name:
+        return all(t.shape == sample.input.shape[1:2] for t in tensors_in(given[1:]))
+    if op.name == "_softmax_backward_data":
+        return bool(given[0].shape == given[1].shape)
+    if op.name == "nn.functional.ctc_loss":
+        return bool(given[1].max() < given[0].shape[-1])
+    if op.variant_test_name == "circular":  # Where it crops and wraps at once, it reads garbage.
+        return bool(min(given[1]) >= 0)
+    return True
+
+
+def _are_distinct(indices: torch.Tensor, dim: int) -> bool:
+    """Of two writes to one place, either may come last."""
+    return bool(indices.sort(dim).values.diff(dim=dim).ne(0).all())
 
 
 def _followed_by(op: OpInfo, reduce: Callable[[Any, SampleInput], Any]) -> OpInfo:
@@ -86,13 +124,15 @@ _SELECTIONS = {
     "kthvalue": 1,
     "topk": 1,
 }
+# Their gradient goes to whichever of equal values the sort has picked.
+_SORT_INSIDE = ("msort", "quantile", "nanquantile", "masked.median")
 
 
 def _may_pick_among_equals(sample: SampleInput) -> bool:
     tensor = sample.input
     if tensor.layout != torch.strided or tensor.is_nested or sample.kwargs.get("stable"):
         return False
-    return bool(tensor.detach().double().unique().numel() < tensor.numel())
+    return bool(tensor.detach().double().nan_to_num().unique().numel() < tensor.numel())
 
 
 def _picked_values(position: int, in_any_order: bool = False) -> Callable[[Any, SampleInput], Any]:

@@ -10,13 +10,14 @@ import torch
 from torch.testing._internal.common_utils import set_rng_seed
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 from torch.testing._internal.opinfo.definitions.nested import njt_op_db
-from torch.utils._pytree import tree_map_only
 
-from torch_mydev._kernels.schemas import tensors_in
+from torch_mydev.conformance._judging.describing import describe_call
 from torch_mydev.conformance._judging.moving import compressed_indices, is_dense
+from torch_mydev.conformance._judging.trees import tensors_in, with_tensors
 
 # Takes the dtype, and whether the inputs require gradients.
 Samples = Callable[[torch.dtype, bool], Iterator[SampleInput]]
+Arguments = tuple[Any, tuple[Any, ...], dict[str, Any]]
 
 _SPARSE_LAYOUTS = ("sparse_coo", "sparse_csr", "sparse_csc", "sparse_bsr", "sparse_bsc")
 # Composite ops, which take sparse tensors with no sparse kernel to show for it.
@@ -26,14 +27,14 @@ _JAGGED = {op.full_name: op for op in njt_op_db if op.supports_njt}
 
 def layouts_of(op: OpInfo) -> dict[str, Samples]:
     """By the suffix of the entry's name. The CPU may turn out to refuse some of them."""
-    layouts: dict[str, Samples] = {"": functools.partial(_own, op)}
+    layouts: dict[str, Samples] = {"": functools.partial(own, op)}
     for name in _SPARSE_LAYOUTS:
         layout = getattr(torch, name)
         key = "SparseCPU" if layout == torch.sparse_coo else "SparseCsrCPU"
         if op.supports_sparse_layout(layout) or op.name in _ALSO_SPARSE or _has_kernel(op, key):
             layouts[f"@{name}"] = functools.partial(_sparse, op, layout)
     if jagged := _JAGGED.get(op.full_name):
-        layouts["@jagged"] = functools.partial(_own, jagged)
+        layouts["@jagged"] = functools.partial(own, jagged)
         if _has_kernel(op, "NestedTensorCPU"):
             layouts["@nested"] = functools.partial(_strided_nested, jagged)
     return layouts
@@ -41,18 +42,25 @@ def layouts_of(op: OpInfo) -> dict[str, Samples]:
 
 def transformed(sample: SampleInput, change: Callable[[torch.Tensor], Any]) -> SampleInput:
     """The sample with change(tensor) for each tensor. One that is passed twice stays one."""
-    first, args, kwargs = tree_map_only(torch.Tensor, functools.cache(change), arguments(sample))
+    return like(sample, with_tensors(functools.cache(change), arguments(sample)))
+
+
+def like(sample: SampleInput, tree: Arguments) -> SampleInput:
     return SampleInput(
-        first,
-        args=args,
-        kwargs=kwargs,
+        tree[0],
+        args=tree[1],
+        kwargs=tree[2],
         output_process_fn_grad=sample.output_process_fn_grad,
         broadcasts_input=sample.broadcasts_input,
     )
 
 
-def arguments(sample: SampleInput) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+def arguments(sample: SampleInput) -> Arguments:
     return sample.input, sample.args, sample.kwargs
+
+
+def describe(sample: SampleInput) -> str:
+    return describe_call(sample.input, *sample.args, **sample.kwargs)
 
 
 @functools.cache
@@ -68,7 +76,7 @@ def _has_kernel(op: OpInfo, key: str) -> bool:
     return op.name.removeprefix("nn.functional.") in _names_with_kernel(key)
 
 
-def _own(op: OpInfo, dtype: torch.dtype, requires_grad: bool) -> Iterator[SampleInput]:
+def own(op: OpInfo, dtype: torch.dtype, requires_grad: bool) -> Iterator[SampleInput]:
     set_rng_seed(0)
     # op.sample_inputs() searches the stack for a test, which takes longer than most cases do.
     yield from op.sample_inputs_func(op, "cpu", dtype, requires_grad)
@@ -81,7 +89,7 @@ def _strided_nested(op: OpInfo, dtype: torch.dtype, requires_grad: bool) -> Iter
         pieces = list(tensor.detach().unbind())
         return torch.nested.nested_tensor(pieces, requires_grad=tensor.requires_grad)
 
-    for sample in _own(op, dtype, requires_grad):
+    for sample in own(op, dtype, requires_grad):
         yield transformed(sample, convert)
 
 
@@ -96,7 +104,7 @@ def _sparse(
             return
 
     least_dims = 1 if layout == torch.sparse_coo else 2
-    for sample in _own(op, dtype, requires_grad):
+    for sample in own(op, dtype, requires_grad):
         fit = [
             tensor
             for tensor in tensors_in(arguments(sample))

@@ -1,0 +1,44 @@
+"""A few calls that stand for many."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+
+def varied(trees: Sequence[Any]) -> Iterator[int]:
+    """Their numbers. Each next one has the most ranks and options that none before it had."""
+    left = {
+        number: (set(_features(tree, ())), _richness(tree))
+        for number, tree in enumerate(trees)
+        if all(feature[1] != "empty" for feature in _features(tree, ()))
+    }
+    seen: set[Hashable] = set()
+    while left:
+        # The first is the richest, so that it has axes to grow and operands to change.
+        best = max(left, key=lambda n: (len(left[n][0] - seen) if seen else 0, left[n][1]))
+        features, _ = left.pop(best)
+        if seen and features <= seen:
+            return
+        seen |= features
+        yield best
+
+
+def _features(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[Any, Hashable]]:
+    if isinstance(value, dict | list | tuple):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _features(inner, (*path, key))
+    elif isinstance(value, torch.Tensor):
+        yield path, (value.dim(), value.dtype) if value.numel() else "empty"
+    elif isinstance(value, float | complex):  # Many are drawn at random.
+        yield path, value if value in (0, 1, 2, torch.inf, -torch.inf) else "number"
+    else:
+        yield path, value if isinstance(value, int | str | torch.dtype | None) else type(value)
+
+
+def _richness(value: Any) -> int:
+    if isinstance(value, dict | list | tuple):
+        return sum(map(_richness, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, torch.Tensor):
+        return 3 + 3 * min(4, sum(size > 1 for size in value.shape))
+    return -(type(value) is int and abs(value) > 1)  # Fast paths are for plain options.

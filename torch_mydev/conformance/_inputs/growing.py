@@ -1,0 +1,165 @@
+"""A call at larger sizes, as far as a budget of work allows."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_mydev.conformance._inputs.axes import Axis, Remake, Sizes
+from torch_mydev.conformance._judging.moving import is_dense
+from torch_mydev.conformance._judging.trees import tensors_in
+
+_PRIMES = (7, 11, 23, 53, 101, 211, 503)  # No size divides them, so they pass no check by luck.
+_SIDES = (5, 9, 17, 33, 65, 129, 257, 513, 1025, 4097)
+_MOST_AXES = 7
+_ROOMY = 1 << 14  # Up to this many elements, the other axes keep their sizes.
+_WORK_PER_OP, _WORK_PER_RESULT = 100, 5000
+_MOST_PROBED = 1 << 21  # Elements.
+
+
+class Growth:
+    """`call` runs a tree on the CPU, and raises if it is no valid input."""
+
+    def __init__(
+        self, tree: Any, call: Callable[[Any], Any], remake: Remake, *, with_integers: bool
+    ) -> None:
+        self.tree = tree
+        self._sizes = Sizes(tree, with_integers=with_integers)
+        self._call, self._remake = call, remake
+        self.slim = functools.cache(self._slim)
+        self.work_along = functools.cache(self._work_along)
+        self._work_together = functools.cache(self._measure_together)
+
+    @functools.cached_property
+    def axes(self) -> list[Axis]:
+        found: list[Axis] = []
+        before = self._elements({})
+        for pivot in self._sizes.at if before is not None else ():
+            if len(found) < _MOST_AXES and not any(pivot in axis.places for axis in found):
+                probe = functools.cache(lambda axis: self._elements({axis: self._probe(axis)}))
+                axis = self._sizes.axis_through(pivot, lambda axis: probe(axis) is not None)  # noqa: B023
+                # An integer that changes no tensor's size is an option, as a stride is.
+                if axis and (probe(axis) or 0) > (before or 0):
+                    found.append(axis)
+        return found
+
+    def along(self, lengths: Mapping[Axis, int]) -> Any:
+        """The other axes make room if they must."""
+        sizes = {axis: axis.size_for(length) for axis, length in lengths.items()}
+        largest = max((t.numel() for t in tensors_in(self.tree) if is_dense(t)), default=1)
+        first = next(iter(sizes))
+        is_roomy = largest * math.prod(n / axis.size for axis, n in sizes.items()) <= _ROOMY
+        others = {} if is_roomy and not self.is_square(first) else self.slim(first)
+        return self._resized({**others, **sizes})
+
+    def fits(self, axis: Axis, length: int, budget: int) -> bool:
+        return self.work_along(axis)(axis.size_for(length)) <= budget
+
+    def is_square(self, axis: Axis) -> bool:
+        return len({place.leaf for place in axis.places}) < len(axis.places)
+
+    def side_for(self, budget: int, longest: int) -> int | None:
+        """The longest that all axes can be at once."""
+        side, last = None, self._work({})
+        for length in _SIDES if self.axes and last else ():
+            work = self._work_together(length) if length <= longest else None
+            if work is None or work > budget:
+                break
+            side = length
+            if work * work / (last or 1) > budget * (4 if length < 17 else 1):
+                break
+            last = work
+        return side
+
+    def together(self, length: int, *, ragged: bool = True) -> Any:
+        """If ragged, no two axes are equal, so that a kernel that mixes them up shows it."""
+        return self._resized(self._sizes_together(length, ragged))
+
+    def _sizes_together(self, length: int, ragged: bool = True) -> dict[Axis, int]:
+        sizes: dict[Axis, int] = {}
+        for axis in self.axes:
+            if not axis.is_window and not any(axis.places & other.places for other in sizes):
+                step = 2 * (len(self.axes) - len(sizes) - 1) if length > 9 else 0
+                sizes[axis] = max(axis.size, axis.size_for(length + step if ragged else length - 1))
+        return sizes
+
+    def _measure_together(self, length: int) -> int | None:
+        return self._work(self._sizes_together(length))
+
+    def _slim(self, axis: Axis) -> dict[Axis, int]:
+        """The other axes at their least, but for one, since kernels drop dimensions of size 1."""
+        kept: dict[Axis, int] = {}
+        others = [a for a in reversed(self.axes) if a.size > 1 and not a.places & axis.places]
+        others = [other for other in others if not other.indices or other.size > 10]
+        for other in others:
+            if not any(other.places & taken.places for taken in kept):
+                is_dim = any(place.dim is not None for place in other.places)
+                for size in (1, 2, 3) if 2 in kept.values() or not is_dim else (2, 3):
+                    trial = {**kept, other: size, axis: self._probe(axis)}
+                    if size <= other.size and self._elements(trial) is not None:
+                        kept[other] = size
+                        break
+        return kept
+
+    def _work_along(self, axis: Axis) -> Callable[[int], float]:
+        """The parabola through three measurements."""
+        first = self._probe(axis)
+        sizes = (first, 2 * first + 1, 3 * first + 4)
+        works = [self._work({**self.slim(axis), axis: size}) for size in sizes]
+        if None in works:
+            return lambda size: math.inf
+        (a, b, c), (wa, wb, wc) = sizes, [work or 0 for work in works]
+        slope = (wc - wb) / (c - b)
+        bend = (slope - (wb - wa) / (b - a)) / (c - a)
+        # Rounded sizes bend a line a little. A square has a term of at least n * n / 2.
+        return lambda n: wc + slope * (n - c) + (bend * (n - b) * (n - c) if bend > 0.2 else 0)
+
+    def _probe(self, axis: Axis) -> int:
+        least = axis.size_for(max(self._sizes.at[place] for place in axis.places) + 1)
+        return next((prime for prime in _PRIMES if prime >= least), least)
+
+    def _resized(self, sizes: Mapping[Axis, int]) -> Any:
+        return self._sizes.resized(sizes, self._remake)
+
+    def _elements(self, sizes: Mapping[Axis, int]) -> int | None:
+        """In its arguments and results. None if the CPU refuses it."""
+        if self._sizes.elements(sizes) > _MOST_PROBED:
+            return None
+        try:
+            results = self._call(self._resized(sizes))
+        except Exception:
+            return None
+        return self._sizes.elements(sizes) + sum(t.numel() for t in tensors_in(results))
+
+    def _work(self, sizes: Mapping[Axis, int]) -> int | None:
+        if self._sizes.elements(sizes) > _MOST_PROBED:
+            return None
+        tree = self._resized(sizes)
+        try:
+            with _Counter() as counter:
+                results = self._call(tree)
+        except Exception:
+            return None
+        compared = sum(_WORK_PER_RESULT + t.numel() for t in tensors_in(results))
+        return self._sizes.elements(sizes) + counter.work + compared
+
+
+class _Counter(TorchDispatchMode):
+    """Counts the elements that ops make. Unlike time, that is the same on every machine."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.work = 0
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        results = op(*args, **kwargs or {})
+        is_new = isinstance(results, torch.Tensor) and not op.is_view
+        self.work += _WORK_PER_OP + (results.numel() if is_new else 0)
+        return results

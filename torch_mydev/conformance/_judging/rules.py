@@ -1,0 +1,84 @@
+"""How close a device's values must be, for one kind of call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from torch_mydev.conformance._judging import values
+from torch_mydev.conformance._judging.moving import is_inexact, widest
+from torch_mydev.conformance._judging.tolerances import Tolerance
+from torch_mydev.conformance._judging.values import Fault, References
+
+_MASK_SIZE = 9000  # Attention masks add -1e4 or less, which says nothing of the other values' size.
+
+
+@dataclass(frozen=True)
+class Rules:
+    dtype: torch.dtype
+    override: Tolerance = field(default_factory=Tolerance)
+    values_are_undefined: bool = False
+    # For real workloads, whose gradients may lie wholly under torch's fixed absolute tolerance. If
+    # set, that tolerance follows the largest value of a result, or this if it is larger.
+    least_scale: float | None = None
+    sums: bool = False  # See Note [Long sums].
+    # The absolute tolerance shrinks with a result's largest value, down to this share of itself.
+    least_share: float = 1
+    at_limits: bool = False  # The inputs are extreme, so the CPU may be wrong too.
+    counts_digits: bool = False  # Of each element, however small.
+    keeps_denormals: bool = False
+    keeps_signs: bool = False  # Of zeros.
+
+    def fault(
+        self,
+        actual: torch.Tensor,
+        expected: torch.Tensor,
+        dtype: torch.dtype,
+        references: Callable[[], References],
+        *,
+        terms: int,
+        is_gradient: bool,
+    ) -> Fault | None:
+        """`dtype` is the least exact that the values have been in."""
+        if values.are_identical(actual, expected):
+            return None
+        if self.at_limits and is_gradient:  # Where it is not finite, formulas differ.
+            actual = actual.where(values.comparable(expected).isfinite(), expected)
+        tolerance = self._tolerance(expected, dtype)
+        options = {"terms": terms if self.sums else 0, "at_limits": self.at_limits}
+        fault = values.difference(actual, expected, tolerance, references(), **options)  # type: ignore[arg-type]
+        if fault or is_gradient or not is_inexact(expected.dtype):
+            return fault
+        if self.counts_digits:
+            tight = Tolerance(tolerance.rtol, self._least_gap(dtype))
+            fault = values.relative_difference(actual, expected, tight, references())
+        return fault or (values.sign_difference(actual, expected) if self.keeps_signs else None)
+
+    def _tolerance(self, expected: torch.Tensor, dtype: torch.dtype) -> Tolerance:
+        rtol, atol = tolerance = self.override.for_dtype(dtype)
+        if not rtol:
+            return tolerance
+        sizes = values.comparable(expected).abs()
+        info = torch.finfo(dtype)
+        if self.least_scale is not None:
+            scale = max(_largest(sizes[sizes < _MASK_SIZE]), self.least_scale, info.tiny)
+            return Tolerance(rtol, (2 if dtype.itemsize < 4 else 64) * info.eps * scale)
+        largest = _largest(sizes[sizes.isfinite()])
+        if self.at_limits:
+            # An exponent near its limit multiplies the rounding of the argument by some 100.
+            rtol = max(rtol, 1e-5) if dtype.itemsize >= 4 else rtol
+            if self.sums and widest(dtype) == dtype:  # No wider reference shows the terms' size.
+                atol *= max(1, largest)
+        if largest:
+            atol = max(atol * min(1, max(largest, self.least_share)), self._least_gap(dtype))
+        return Tolerance(rtol, atol)
+
+    def _least_gap(self, dtype: torch.dtype) -> float:
+        """float16's denormals are normal in the float32 that it is computed in."""
+        info = torch.finfo(dtype)
+        is_kept = self.keeps_denormals or dtype in (torch.float16, torch.complex32)
+        return info.tiny * (2 * info.eps if is_kept else 1)
+
+
+def _largest(sizes: torch.Tensor) -> float:
+    return float(sizes.max()) if sizes.numel() else 0

@@ -1,0 +1,152 @@
+"""`op@extreme`: values at the edges of a dtype, wherever the op's result is defined."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.testing._internal.opinfo.core import OpInfo
+
+from torch_mydev.conformance._inputs import extremes
+from torch_mydev.conformance._inputs.axes import Sizes
+from torch_mydev.conformance._inputs.extremes import Change, around, drawn_from, holding, scaled_to
+from torch_mydev.conformance._judging.moving import is_inexact
+from torch_mydev.conformance._judging.run import Run
+from torch_mydev.conformance._judging.trees import tensors_in
+from torch_mydev.conformance._suites.ops import elementwise, traits
+from torch_mydev.conformance._suites.ops.calls import Forms, call_on_cpu, rules_for
+from torch_mydev.conformance._suites.ops.samples import Arguments, arguments, like
+from torch_mydev.conformance._suites.ops.seeds import Derived, Maker, Seed, judge_all, seeds_of
+
+_NO_EDGES = (torch.bool, torch.complex32)
+_LONG_ROW = 4097  # Ties and NaN must also survive the step that joins the blocks of a row.
+
+
+class _Variant(NamedTuple):
+    change: Change
+    operands: slice = slice(0, 1)  # Among the tensors that hold values.
+    has_gradient: bool = False
+    least_share: float = 1
+
+
+def dtypes_of(op: OpInfo) -> list[torch.dtype]:
+    if traits.is_fixed(op):
+        return []
+    dtypes = [dtype for dtype in op.supported_dtypes("cpu") if dtype not in _NO_EDGES]
+    if traits.is_elementwise(op):
+        return dtypes
+    # Only beside int16 values can a tensor of indices be told from them.
+    has_integers = torch.int16 in dtypes
+    return [d for d in dtypes if d.is_floating_point or (has_integers and not is_inexact(d))]
+
+
+def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
+    makers = elementwise.makers if traits.is_elementwise(op) else _makers
+    judge_all(op, makers(op, run, dtype), run)
+
+
+def _makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
+    def make(seed: Seed, tree: Arguments, variant: _Variant) -> Derived:
+        sample = seed.cast(tree, dtype, gradients=variant.has_gradient)
+        before, sizes = Sizes(tree), Sizes(arguments(sample))
+        values = [
+            n for n, x in enumerate(before.leaves) if torch.is_tensor(x) and seed.holds_values(x)
+        ]
+        changes = {
+            n: variant.change(sizes.leaves[n].detach()).requires_grad_(
+                sizes.leaves[n].requires_grad
+            )
+            for n in values[variant.operands]
+        }
+        rules = rules_for(op, run, dtype, at_limits=True, least_share=variant.least_share)
+        return Derived(like(sample, sizes.replaced(changes)), rules)
+
+    def with_numbers(seed: Seed, changes: dict[int, Any]) -> Derived:
+        sample = seed.cast(Sizes(seed.tree).replaced(changes), dtype, gradients=False)
+        return Derived(sample, rules_for(op, run, dtype, at_limits=True), Forms(in_place=True))
+
+    is_common = dtype in (torch.float32, torch.float16, torch.bfloat16, torch.int64)
+    most = 2 if run.quick or not is_common else 8 if dtype == torch.float32 else 4
+    for number, seed in enumerate(seeds_of(op, dtype)[:most]):
+        for changes in _extreme_numbers(op, seed, dtype):
+            yield functools.partial(with_numbers, seed, changes)
+        operands = sum(map(seed.holds_values, tensors_in(seed.tree)))
+        if not operands:
+            continue
+        variants = _floats if dtype.is_floating_point else _integers
+        for variant in variants(op, seed, dtype, operands):
+            yield functools.partial(make, seed, seed.moderate, variant)
+        if number < 2 and seed.picks and not traits.is_quadratic(op):
+            for axis in seed.growth.axes:
+                if seed.growth.fits(axis, _LONG_ROW, 1 << 17):
+                    long = seed.growth.along({axis: _LONG_ROW})
+                    for variant in _in_long_rows(op, dtype):
+                        yield functools.partial(make, seed, long, variant)
+
+
+def _floats(op: OpInfo, seed: Seed, dtype: torch.dtype, operands: int) -> Iterator[_Variant]:
+    info, every = torch.finfo(dtype), slice(None)
+    is_half = dtype == torch.float16
+    if traits.takes_matrices(op):
+        for size in (30, 1e-2) if is_half else (1e6, 1e-6):
+            yield _Variant(scaled_to(size), least_share=0)
+        return
+    if not traits.smears(op):
+        for number in range(min(operands, 1 if "conv" in op.name else 3)):
+            yield _Variant(holding(math.nan), slice(number, number + 1))
+        yield _Variant(holding(math.inf))
+        yield _Variant(extremes.starting_with(-math.inf))
+    yield _Variant(scaled_to(400), every, has_gradient=True)  # exp and float16's squares overflow.
+    yield _Variant(around(-1000, 8), has_gradient=True)  # Squares cancel, and all are below zero.
+    yield _Variant(scaled_to(2e-3 if is_half else 1e-12), least_share=0)
+    yield _Variant(drawn_from(torch.tensor([-0.0, 0, 0, 1, -1, 2])), every, has_gradient=True)
+    if seed.picks:
+        edges = [info.max, -info.max, info.max / 2, 0, *extremes.denormals(dtype).tolist()]
+        yield _Variant(drawn_from(torch.tensor(edges, dtype=dtype)), every, least_share=0)
+        yield _Variant(drawn_from(torch.tensor([-info.max, -math.inf], dtype=dtype)), every)
+    else:  # Their sums and squares overflow float16, and stay within the float32 that takes them.
+        yield _Variant(around(4e4, 2e4) if is_half else scaled_to(1e15))
+
+
+def _integers(op: OpInfo, seed: Seed, dtype: torch.dtype, operands: int) -> Iterator[_Variant]:
+    if op.name in ("bincount", "unravel_index"):  # Their integers are sizes.
+        return
+    for start in extremes.past_exact_floats(dtype):
+        yield _Variant(around(start, 4), slice(None))
+    info = torch.iinfo(dtype)
+    yield _Variant(drawn_from(extremes.integers(dtype)), slice(None))
+    yield _Variant(drawn_from(torch.tensor([info.min, info.min + 1], dtype=dtype)))
+
+
+def _in_long_rows(op: OpInfo, dtype: torch.dtype) -> Iterator[_Variant]:
+    yield _Variant(drawn_from(torch.arange(3)))
+    if dtype.is_floating_point and not traits.smears(op):
+        yield _Variant(holding(math.nan, at=0.9))
+
+
+def _extreme_numbers(op: OpInfo, seed: Seed, dtype: torch.dtype) -> Iterator[dict[int, Any]]:
+    """Changes to the leaves that are Python numbers."""
+    leaves = Sizes(seed.tree).leaves
+    numbers = [n for n, leaf in enumerate(leaves) if type(leaf) in (int, float)]
+    values: list[Any]
+    if dtype.is_floating_point:
+        values = [-math.inf, math.nan, -torch.finfo(dtype).max, torch.finfo(dtype).tiny, 1 / 3]
+    else:
+        values = [
+            *extremes.past_exact_floats(dtype),
+            torch.iinfo(dtype).max,
+            torch.iinfo(dtype).min,
+        ]
+    if traits.takes_a_value(op) and numbers and _is_value(op, seed, numbers[-1]):
+        yield from ({numbers[-1]: value} for value in values)
+    if op.name == "arange" and len(numbers) > 1 and not dtype.is_floating_point:
+        for start in extremes.past_exact_floats(dtype):
+            yield dict(zip(numbers, (start, start + 20, 3), strict=False))
+
+
+def _is_value(op: OpInfo, seed: Seed, leaf: int) -> bool:
+    try:
+        return bool((call_on_cpu(op, Sizes(seed.tree).replaced({leaf: 77})) == 77).any())
+    except Exception:
+        return False

@@ -1,0 +1,98 @@
+"""`op@layouts`: storage offsets with other strides, zero strides, and 0-d operands on the CPU."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.testing._internal.opinfo.core import OpInfo
+
+from torch_mydev.conformance._inputs import layouts
+from torch_mydev.conformance._inputs.axes import Sizes
+from torch_mydev.conformance._inputs.layouts import at_offset
+from torch_mydev.conformance._judging.moving import OnCpu
+from torch_mydev.conformance._judging.run import Run
+from torch_mydev.conformance._judging.trees import tensors_in
+from torch_mydev.conformance._suites.ops import traits
+from torch_mydev.conformance._suites.ops.calls import STRIDED_OUT_KINDS, Forms, Layout, rules_for
+from torch_mydev.conformance._suites.ops.samples import Arguments
+from torch_mydev.conformance._suites.ops.seeds import Derived, Maker, Seed, judge_all, seeds_of
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.complex64)
+# Beside the binary ops that take a number, these take a 0-d tensor on the CPU, on CUDA too.
+_TAKE_A_CPU_VALUE = ("masked_fill", "index_fill", "where", "lerp", "maximum", "minimum")
+
+
+def dtypes_of(op: OpInfo) -> list[torch.dtype]:
+    if op.is_factory_function or traits.is_fixed(op):
+        return []
+    return [dtype for dtype in op.supported_dtypes("cpu") if dtype in _DTYPES]
+
+
+def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
+    rules = rules_for(op, run, dtype)
+
+    def make(seed: Seed, tree: Arguments, forms: Forms, on_cpu: int | None = None) -> Derived:
+        sample = seed.cast(tree, dtype, gradients=on_cpu is None)
+        if on_cpu is not None:
+            given = [sample.input, *sample.args]
+            given[on_cpu] = OnCpu(at_offset(given[on_cpu].detach().flatten()[-1].clone()))
+            sample.input, sample.args = given[0], tuple(given[1:])
+        return Derived(sample, rules, forms)
+
+    def makers() -> Iterator[Maker]:
+        most = 1 if run.quick else 4 if dtype == torch.float32 else 2
+        for number, seed in enumerate(seeds_of(op, dtype)[:most]):
+            for given in _variants(op, seed, number):
+                yield functools.partial(make, seed, *given)
+
+    judge_all(op, makers(), run)
+
+
+def _variants(op: OpInfo, seed: Seed, number: int) -> Iterator[tuple[Any, ...]]:
+    tree = seed.moderate
+    tensors = tensors_in(tree)
+    if not tensors:
+        return
+    rank = max(tensor.dim() for tensor in tensors)
+    chosen = [Layout(at_offset)]
+    if len(tensors) > 1:
+        chosen.append(Layout(_reordered, of_first=False))
+    if rank > 1:
+        chosen += [Layout(_reordered, of_others=False), Layout(layouts.with_padded_rows)]
+    yield tree, Forms(chosen, True, STRIDED_OUT_KINDS)
+    if traits.is_elementwise(op) and number == 0 and rank < 4:
+        shaped = _with_four_dimensions(tree)
+        yield shaped, Forms([Layout(_reordered), Layout(_reordered, of_others=False)], True)
+
+    # One operand at a time, along its first dimension and its last in turn.
+    sizes = Sizes(tree)
+    values = [n for n, x in enumerate(sizes.leaves) if torch.is_tensor(x) and x.dim()]
+    for turn, leaf in enumerate(values[:3]):
+        tensor = sizes.leaves[leaf]
+        for dim in (0, -1) if turn == 0 and tensor.dim() > 1 else (-((turn + number) % 2),):
+            if not traits.takes_matrices(op) or (tensor.dim() > 2 and dim == 0):
+                repeated = sizes.replaced({leaf: layouts.repeated(tensor, dim)})
+                yield repeated, Forms([Layout(layouts.expanded)], turn > 0)
+
+    takes_a_number = getattr(op, "supports_rhs_python_scalar", False)
+    if (takes_a_number or op.name in _TAKE_A_CPU_VALUE) and torch.is_tensor([0, *tree[1]][-1]):
+        yield tree, Forms(in_place=True), len(tree[1])
+        if getattr(op, "supports_one_python_scalar", False):
+            yield tree, Forms(), 0
+
+
+def _reordered(tensor: torch.Tensor) -> torch.Tensor:
+    return at_offset((layouts.channels_last if tensor.dim() > 3 else layouts.transposed)(tensor))
+
+
+def _with_four_dimensions(tree: Arguments) -> Any:
+    sizes = Sizes(tree)
+    changes = {
+        number: leaf.detach().flatten()[torch.arange(360).view(2, 4, 5, 9) % leaf.numel()]
+        for number, leaf in enumerate(sizes.leaves)
+        if torch.is_tensor(leaf) and leaf.dim()
+    }
+    for number, tensor in changes.items():
+        tensor.requires_grad_(sizes.leaves[number].requires_grad)
+    return sizes.replaced(changes)
