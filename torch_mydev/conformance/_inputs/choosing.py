@@ -41,4 +41,5 @@ def _richness(value: Any) -> int:
         return sum(map(_richness, value.values() if isinstance(value, dict) else value))
     if isinstance(value, torch.Tensor):
         return 3 + 3 * min(4, sum(size > 1 for size in value.shape))
-    return -(type(value) is int and abs(value) > 1)  # Fast paths are for plain options.
+    # A flag may ask for more results, and fast paths are for plain numbers.
+    return (value is True or value is None) - (type(value) is int and abs(value) > 1)

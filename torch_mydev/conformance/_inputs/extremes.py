@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
@@ -28,6 +29,16 @@ def finite_floats(dtype: torch.dtype, *, to_the_limits: bool) -> torch.Tensor:
     sizes = (*_LANDMARKS, *_LARGE, *_HUGE, *_TINY, *near, *(limits if to_the_limits else ()))
     values = torch.tensor([0, *(x for x in sizes if info.tiny <= x <= info.max)], dtype=dtype)
     return torch.cat([values, -values])
+
+
+def beside(numbers: list[Any], dtype: torch.dtype) -> torch.Tensor:
+    """Those that are real and that the dtype holds exactly, and values just beside them."""
+    exact = [
+        x for x in numbers if type(x) in (int, float) and torch.tensor(x, dtype=dtype).item() == x
+    ]
+    values = torch.tensor([*exact, 0], dtype=dtype)
+    step = values.abs().clamp(min=1) * torch.finfo(dtype).eps * 2
+    return torch.cat([values, values - step, values + step])
 
 
 def denormals(dtype: torch.dtype) -> torch.Tensor:

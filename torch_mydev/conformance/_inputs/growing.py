@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_mydev.conformance._inputs.axes import Axis, Remake, Sizes
 from torch_mydev.conformance._judging.moving import is_dense
 from torch_mydev.conformance._judging.trees import tensors_in
+
+Lengths = tuple[tuple[Axis, int], ...]
 
 _PRIMES = (7, 11, 23, 53, 101, 211, 503)  # No size divides them, so they pass no check by luck.
 _SIDES = (5, 9, 17, 33, 65, 129, 257, 513, 1025, 4097)
@@ -29,8 +31,8 @@ class Growth:
         self.tree = tree
         self._sizes = Sizes(tree, with_integers=with_integers)
         self._call, self._remake = call, remake
-        self.slim = functools.cache(self._slim)
-        self.work_along = functools.cache(self._work_along)
+        self._slim = functools.cache(self._find_slim)
+        self._work_along = functools.cache(self._measure_along)
         self._work_together = functools.cache(self._measure_together)
 
     @functools.cached_property
@@ -49,14 +51,20 @@ class Growth:
     def along(self, lengths: Mapping[Axis, int]) -> Any:
         """The other axes make room if they must."""
         sizes = {axis: axis.size_for(length) for axis, length in lengths.items()}
-        largest = max((t.numel() for t in tensors_in(self.tree) if is_dense(t)), default=1)
         first = next(iter(sizes))
-        is_roomy = largest * math.prod(n / axis.size for axis, n in sizes.items()) <= _ROOMY
-        others = {} if is_roomy and not self.is_square(first) else self.slim(first)
-        return self._resized({**others, **sizes})
+        is_roomy = self._sizes.elements(sizes) <= _ROOMY and not self.is_square(first)
+        return self._resized({**({} if is_roomy else self._slim(first)), **sizes})
 
-    def fits(self, axis: Axis, length: int, budget: int) -> bool:
-        return self.work_along(axis)(axis.size_for(length)) <= budget
+    def fits(self, axis: Axis, length: int, budget: int, beside: Lengths = ()) -> bool:
+        return self._work_along(axis, beside)(axis.size_for(length)) <= budget
+
+    def thinnest(self, axes: Iterable[Axis]) -> Any:
+        """With a size of 1 on as many of these as the op allows."""
+        sizes: dict[Axis, int] = {}
+        for axis in axes:
+            if self._elements({**sizes, axis: 1}) is not None:
+                sizes[axis] = 1
+        return self._resized(sizes)
 
     def is_square(self, axis: Axis) -> bool:
         return len({place.leaf for place in axis.places}) < len(axis.places)
@@ -89,7 +97,7 @@ class Growth:
     def _measure_together(self, length: int) -> int | None:
         return self._work(self._sizes_together(length))
 
-    def _slim(self, axis: Axis) -> dict[Axis, int]:
+    def _find_slim(self, axis: Axis) -> dict[Axis, int]:
         """The other axes at their least, but for one, since kernels drop dimensions of size 1."""
         kept: dict[Axis, int] = {}
         others = [a for a in reversed(self.axes) if a.size > 1 and not a.places & axis.places]
@@ -104,11 +112,12 @@ class Growth:
                         break
         return kept
 
-    def _work_along(self, axis: Axis) -> Callable[[int], float]:
+    def _measure_along(self, axis: Axis, beside: Lengths) -> Callable[[int], float]:
         """The parabola through three measurements."""
         first = self._probe(axis)
         sizes = (first, 2 * first + 1, 3 * first + 4)
-        works = [self._work({**self.slim(axis), axis: size}) for size in sizes]
+        others = self._slim(axis) | {other: other.size_for(length) for other, length in beside}
+        works = [self._work({**others, axis: size}) for size in sizes]
         if None in works:
             return lambda size: math.inf
         (a, b, c), (wa, wb, wc) = sizes, [work or 0 for work in works]

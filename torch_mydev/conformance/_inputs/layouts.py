@@ -33,6 +33,14 @@ def with_padded_rows(tensor: torch.Tensor) -> torch.Tensor:
     return _filled(padded[..., 1:-1], tensor)
 
 
+def with_padded_channels(tensor: torch.Tensor) -> torch.Tensor:
+    """As some of the channels of a channels-last tensor."""
+    if not is_dense(tensor) or tensor.dim() < 4:
+        return tensor
+    padded = with_padded_rows(tensor.detach().movedim(1, -1)).movedim(-1, 1)
+    return padded.requires_grad_(tensor.requires_grad)
+
+
 def column_major(tensor: torch.Tensor) -> torch.Tensor:
     """With no gaps, and the dimensions in the reverse order in memory."""
     return _in_order(tensor, list(reversed(range(tensor.dim()))))

@@ -26,6 +26,7 @@ Taken = dict[str, list[Snapshot]]
 
 _CPU = torch.device("cpu")
 _NEARBY_INPUTS = 8
+_TOO_MANY_TO_KEEP = 1 << 22  # Elements, for so many results.
 
 
 class Kind(enum.Enum):
@@ -54,7 +55,7 @@ def compare(run: Run, trial: Trial, rules: Rules, variant: str | None = None) ->
         return Kind.DECLARED
     is_random = not torch.equal(state, torch.get_rng_state())
 
-    outcomes, references = trial(Mover(run.device)), _References(trial, expected)
+    outcomes, references = trial(Mover(run.device)), _References(trial, expected, move.largest)
     done = 0
     for name, theirs in expected.items():
         run.outcome = name
@@ -154,7 +155,8 @@ class _References:
     on a processor without it passes on all.
     """
 
-    def __init__(self, trial: Trial, expected: Taken) -> None:
+    def __init__(self, trial: Trial, expected: Taken, elements: int) -> None:
+        self._nudges = range(_NEARBY_INPUTS if elements < _TOO_MANY_TO_KEEP else 0)
         self._expected = expected
         self._trial = trial
         self._run = functools.cache(self._compute)
@@ -173,7 +175,7 @@ class _References:
         if expected is None or exact is None:
             return
         yield expected, exact
-        for nudge in (*range(_NEARBY_INPUTS), None):
+        for nudge in (*self._nudges, None):
             narrow = values_in(self._run(nudge=nudge))
             wide = exact if nudge is None else values_in(self._run(nudge=nudge, widen=True))
             if narrow is not None and wide is not None:

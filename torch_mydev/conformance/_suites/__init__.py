@@ -16,7 +16,12 @@ from torch_mydev.conformance._judging.lacking import lacking_on
 from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._results import ANY_DTYPE, Case
 
-_QUICK_EXTRAS = {"large": ("float16",), "extreme": ("float16", "int64")}
+# Long sums fail in half precision, limits there and in int64, and alignment in narrow elements.
+_QUICK_EXTRAS = {
+    "large": ("float16",),
+    "extreme": ("float16", "int64"),
+    "layouts": ("float16", "bool"),
+}
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ def cases_of(
         names = _dtype_names(entry)
         if dtypes is not None:
             names = [dtype for dtype in names if dtype in (*dtypes, ANY_DTYPE)]
-        elif quick and suite != "runtime":
+        elif quick and suite not in ("models", "runtime"):
             names = _quick_dtypes(name, names)
         cases += [Case(suite, name, dtype) for dtype in names]
     return [case for case in cases if huge or not case.is_huge]
@@ -77,8 +82,7 @@ def _quick_dtypes(name: str, dtypes: list[str]) -> list[str]:
     base, _, kind = name.partition("@")
     turn = zlib.crc32(base.encode())
     others = [dtype for dtype in dtypes if dtype != "float32"]
-    if kind in ("large", "extreme") and "float32" in dtypes:
-        # Half precision has faults of its own in long sums, and it and int64 at their limits.
+    if kind in _QUICK_EXTRAS and "float32" in dtypes:
         others = [dtype for dtype in _QUICK_EXTRAS[kind] if dtype in dtypes]
         return [dtype for dtype in dtypes if dtype in ("float32", *others)]
     if kind and "float32" in dtypes:

@@ -12,6 +12,7 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, OpInfo
 from torch_mydev.conformance._inputs import extremes
 from torch_mydev.conformance._judging.moving import is_inexact, widest
 from torch_mydev.conformance._judging.run import Run
+from torch_mydev.conformance._judging.trees import leaves
 from torch_mydev.conformance._suites.ops import traits
 from torch_mydev.conformance._suites.ops.calls import Forms, rules_for
 from torch_mydev.conformance._suites.ops.samples import like
@@ -69,13 +70,15 @@ def makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
             numbers = [*extremes.past_exact_floats(dtype), -3, 2]
         else:
             values = extremes.finite_floats(dtype, to_the_limits=is_checkable)
+            values = torch.cat([values, extremes.beside(leaves(seed.tree), dtype)])
             special = torch.tensor(extremes.NON_FINITE, dtype=dtype)
             few = values[:: 3 if is_binary else 1]
             yield with_seed(torch.cat([values, special]), torch.cat([few, -few[:1], special]))
             tame = values[(values.abs() < 1e7) & ((values.abs() > 1e-11) | (values == 0))]
             yield with_seed(tame, tame[::3], gradients=True)
             numbers, values = list(_NUMBERS), torch.cat([values, special])
-        for number in numbers if getattr(op, "supports_rhs_python_scalar", False) else ():
+        takes_a_number = getattr(op, "supports_rhs_python_scalar", False) and seed is seeds[0]
+        for number in numbers if takes_a_number else ():
             yield with_seed(values, number)
     # These come last, so that a device that flushes them is told of its other faults first.
     for seed in seeds[:1] if dtype.is_floating_point and is_checkable else ():
@@ -86,7 +89,9 @@ def makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
 
 def _with_other_options(seeds: list[Seed], is_binary: bool) -> list[Seed]:
     """Their tensors are replaced, so only their other arguments tell them apart."""
-    distinct = {repr((seed.tree[1][is_binary:], seed.tree[2])): seed for seed in seeds}
+    distinct: dict[str, Seed] = {}
+    for seed in sorted(seeds, key=lambda seed: len(seed.tree[2])):
+        distinct.setdefault(repr((seed.tree[1][is_binary:], seed.tree[2])), seed)
     return list(distinct.values())[:3]
 
 

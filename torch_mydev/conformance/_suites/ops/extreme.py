@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,7 @@ class _Variant(NamedTuple):
     operands: slice = slice(0, 1)  # Among the tensors that hold values.
     has_gradient: bool = False
     least_share: float = 1
+    options: Mapping[str, Any] = {}
 
 
 def dtypes_of(op: OpInfo) -> list[torch.dtype]:
@@ -60,7 +61,8 @@ def _makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
             for n in values[variant.operands]
         }
         rules = rules_for(op, run, dtype, at_limits=True, least_share=variant.least_share)
-        return Derived(like(sample, sizes.replaced(changes)), rules)
+        first, args, kwargs = sizes.replaced(changes)
+        return Derived(like(sample, (first, args, {**kwargs, **variant.options})), rules)
 
     def with_numbers(seed: Seed, changes: dict[int, Any]) -> Derived:
         sample = seed.cast(Sizes(seed.tree).replaced(changes), dtype, gradients=False)
@@ -93,20 +95,25 @@ def _floats(op: OpInfo, seed: Seed, dtype: torch.dtype, operands: int) -> Iterat
             yield _Variant(scaled_to(size), least_share=0)
         return
     if not traits.smears(op):
-        for number in range(min(operands, 1 if "conv" in op.name else 3)):
+        for number in range(min(operands, 1 if traits.skips_terms(op) else 3)):
             yield _Variant(holding(math.nan), slice(number, number + 1))
+    if "beta" in seed.tree[2] and "add" in op.name:  # It promises not to read its input then.
+        yield _Variant(holding(math.nan, math.inf, at=0), options={"beta": 0})
+    if not traits.smears(op) and "attention" not in op.name:
         yield _Variant(holding(math.inf))
         yield _Variant(extremes.starting_with(-math.inf))
     yield _Variant(scaled_to(400), every, has_gradient=True)  # exp and float16's squares overflow.
     yield _Variant(around(-1000, 8), has_gradient=True)  # Squares cancel, and all are below zero.
     yield _Variant(scaled_to(2e-3 if is_half else 1e-12), least_share=0)
     yield _Variant(drawn_from(torch.tensor([-0.0, 0, 0, 1, -1, 2])), every, has_gradient=True)
+    if bounds := [x for key, x in seed.tree[2].items() if key in ("min", "max") and x is not None]:
+        yield _Variant(drawn_from(extremes.beside(bounds, dtype)))
     if seed.picks:
         edges = [info.max, -info.max, info.max / 2, 0, *extremes.denormals(dtype).tolist()]
         yield _Variant(drawn_from(torch.tensor(edges, dtype=dtype)), every, least_share=0)
         yield _Variant(drawn_from(torch.tensor([-info.max, -math.inf], dtype=dtype)), every)
-    else:  # Their sums and squares overflow float16, and stay within the float32 that takes them.
-        yield _Variant(around(4e4, 2e4) if is_half else scaled_to(1e15))
+    else:  # Their squares overflow, and in float16 so do their sums.
+        yield _Variant(around(4e4, 2e4) if is_half else scaled_to(1e25))
 
 
 def _integers(op: OpInfo, seed: Seed, dtype: torch.dtype, operands: int) -> Iterator[_Variant]:
@@ -140,8 +147,10 @@ def _extreme_numbers(op: OpInfo, seed: Seed, dtype: torch.dtype) -> Iterator[dic
         ]
     if traits.takes_a_value(op) and numbers and _is_value(op, seed, numbers[-1]):
         yield from ({numbers[-1]: value} for value in values)
-    if op.name == "arange" and len(numbers) > 1 and not dtype.is_floating_point:
-        for start in extremes.past_exact_floats(dtype):
+    if op.name in ("arange", "linspace") and len(numbers) > 1 and not dtype.is_floating_point:
+        for start in extremes.past_exact_floats(dtype)[
+            op.name == "linspace" and dtype.itemsize > 4 :
+        ]:
             yield dict(zip(numbers, (start, start + 20, 3), strict=False))
 
 

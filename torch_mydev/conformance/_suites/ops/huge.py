@@ -30,8 +30,8 @@ _SMALL_DTYPES = (torch.uint8, torch.float16, torch.bfloat16)
 _KEEP_STRIDES = ("diagonal_scatter", "select_scatter", "slice_scatter")
 
 _COLUMNS, _PERIOD = 4096, 61
-_ROWS = 2**31 // _COLUMNS + _PERIOD
-# Of a tensor of _ROWS by _COLUMNS. Only the ends of a result are compared.
+_DENSE_BYTES = 2**32
+# Of a matrix that is a little larger than that. Only the ends of a result are compared.
 _DENSE: dict[str, tuple[torch.dtype, Callable[[torch.Tensor], torch.Tensor]]] = {
     "fill": (torch.uint8, lambda x: x.fill_(7)),
     "clone": (torch.uint8, torch.clone),
@@ -39,11 +39,12 @@ _DENSE: dict[str, tuple[torch.dtype, Callable[[torch.Tensor], torch.Tensor]]] = 
     "eq": (torch.uint8, lambda x: x == 3),
     "cat": (torch.uint8, lambda x: torch.cat([x[1:], x[:1]])),
     "flip": (torch.uint8, lambda x: x.flip(0)),
-    "tril": (torch.uint8, lambda x: x.tril(2048 - _ROWS)),
+    "tril": (torch.uint8, lambda x: x.tril(2048 - len(x))),
     "amax": (torch.uint8, lambda x: x.amax(1)),
     "argmax": (torch.uint8, lambda x: x.view(-1).index_fill_(0, _last(x, x.numel()), 9).argmax()),
+    "any": (torch.uint8, lambda x: x.zero_().view(-1).index_fill_(0, _last(x, x.numel()), 1).any()),
     "cumsum": (torch.uint8, lambda x: x.cumsum(1, dtype=torch.uint8)),
-    "index_select": (torch.uint8, lambda x: x.index_select(0, _last(x, _ROWS))),
+    "index_select": (torch.uint8, lambda x: x.index_select(0, _last(x, len(x)))),
     "take": (torch.uint8, lambda x: x.take(_last(x, x.numel()))),
     "sum": (torch.bfloat16, lambda x: x.sum(1)),
     "mv": (torch.bfloat16, lambda x: x.mv(x[0])),
@@ -89,14 +90,15 @@ def _check_dense(call: Callable[[torch.Tensor], Any], run: Run, dtype: torch.dty
     def trial(move: Mover) -> Outcomes:
         if move.is_for_reference:  # In 64 bits it would pass the cap.
             return
-        x = move(tile).repeat(-(-_ROWS // _PERIOD), 1)[:_ROWS]
+        x = move(tile).repeat(repeats, 1)
         result = call(x).view(-1)
         ends = result[: 2 * _COLUMNS].clone(), result[-2 * _COLUMNS :].clone()
         del x, result
         yield "values", ends
 
+    repeats = _DENSE_BYTES // (dtype.itemsize * _COLUMNS * _PERIOD) + 2
     tile = (noise((_PERIOD, _COLUMNS), 0) * 8).to(dtype)
-    run.description = describe_call(torch.empty(_ROWS, _COLUMNS, dtype=dtype, device="meta"))
+    run.description = describe_call(tile.to("meta").repeat(repeats, 1))
     _compare(run, trial, Rules(dtype, least_share=1e-3))
 
 

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.testing._internal.opinfo.core import OpInfo
@@ -13,15 +13,16 @@ from torch_mydev.conformance._inputs.axes import Axis
 from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._suites.ops import traits
 from torch_mydev.conformance._suites.ops.calls import OUT_KINDS, Forms, Layout, rules_for
-from torch_mydev.conformance._suites.ops.seeds import Derived, Maker, Seed, judge_all, seeds_of
+from torch_mydev.conformance._suites.ops.seeds import Derived, Seed, judge_all, seeds_of
 
 # Past a vector, a tile, a block, a grid and 2^16. Each leaves a tail, whatever the step.
 _RAGGED = (17, 129, 1025, 4097, 16385, 65537)
-_ALIGNED = (64, 256, 4096, 65536)  # Some paths are taken only by sizes that leave none.
-_LONGEST = 2**20 + 1
+_BETWEEN = (33, 257, 769, 2049)  # Some kernels serve only a band of sizes.
+_ALIGNED = (64, 128, 4096, 65536)  # Others serve only sizes that leave no tail.
+_PAST_A_GRID, _PAST_FLOAT32 = 2**20 + 1, 2**24 + 3
 _WORK = 1 << 21
-_SEARCHED_IN_DEPTH = (torch.float32,)
-_SEARCHED = (torch.float16, torch.bfloat16, torch.int64)
+_WIDELY_USED = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64)
+_PLAIN = Forms()
 _FORMS = [
     Forms([Layout(layouts.transposed, of_others=False)]),
     Forms(in_place=True),
@@ -31,7 +32,12 @@ _FORMS = [
     Forms([Layout(layouts.transposed, of_first=False)]),
 ]
 
-Grow = tuple[Seed, Callable[[], Any], Forms]
+
+class _Plan(NamedTuple):
+    seed: Seed
+    grow: Callable[[], Any]
+    forms: Forms = Forms()
+    has_gradient: bool = True
 
 
 def dtypes_of(op: OpInfo) -> list[torch.dtype]:
@@ -41,112 +47,146 @@ def dtypes_of(op: OpInfo) -> list[torch.dtype]:
 def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
     # A mean over 2^16 elements has gradients that all lie under torch's absolute tolerance.
     rules = rules_for(op, run, dtype, least_share=1 if traits.is_elementwise(op) else 1e-2)
-    seeds = seeds_of(op, dtype)
-    # Half precision has faults of its own only where values are summed.
-    is_brief = run.quick and dtype != torch.float32 and bool(seeds) and not _sums(op, seeds[0])
-    rounds: list[Iterator[Grow]] = [
-        itertools.islice(_first_round(op, seeds), 1 if is_brief else None)
-    ]
-    if not run.quick or dtype == torch.float32:
-        rounds.append(_with_other_options(op, seeds))
-    if not run.quick and dtype in _SEARCHED + _SEARCHED_IN_DEPTH:
-        rounds.append(_second_round(op, seeds))
-    if not run.quick and dtype in _SEARCHED_IN_DEPTH:
-        rounds.append(_third_round(op, seeds))
 
-    def make(seed: Seed, grow: Callable[[], Any], forms: Forms) -> Derived:
-        return Derived(seed.cast(grow(), dtype), rules, forms)
+    def make(plan: _Plan) -> Derived:
+        sample = plan.seed.cast(plan.grow(), dtype, gradients=plan.has_gradient)
+        return Derived(sample, rules, plan.forms)
 
-    makers: Iterator[Maker] = (functools.partial(make, *g) for g in itertools.chain(*rounds))
-    judge_all(op, makers, run)
+    plans = _plans(op, seeds_of(op, dtype), dtype, run.quick)
+    judge_all(op, (functools.partial(make, plan) for plan in plans), run)
 
 
-def _first_round(op: OpInfo, seeds: list[Seed]) -> Iterator[Grow]:
-    """A fault that starts at some size mostly stays, so a quick run takes only the longest."""
-    for seed in seeds[:1]:
-        yield from _together(op, seed, _WORK // 8, _FORMS[0])
-        for axis in _axes(op, seed):
-            yield from _along(op, seed, axis, _RAGGED, Forms())
-
-
-def _with_other_options(op: OpInfo, seeds: list[Seed]) -> Iterator[Grow]:
+def _plans(op: OpInfo, seeds: list[Seed], dtype: torch.dtype, quick: bool) -> Iterator[_Plan]:
+    """A quick run stops early, so a sample has the same number in every run."""
+    if not seeds:
+        return
+    first, is_main = seeds[0], dtype == torch.float32
+    yield from _together(first, _WORK // 8, _FORMS[0])
+    # Another dtype has faults of its own mostly where values are summed.
+    if quick and not is_main and (traits.is_elementwise(op) or first.picks):
+        return
+    # A fault that starts at some size mostly stays, so the longest come first.
+    for axis in _axes(first):
+        yield from _along(first, axis, _RAGGED)
+    if not is_main and (quick or dtype not in _WIDELY_USED):
+        return
     for seed in seeds[1 : 1 if traits.is_elementwise(op) else 3]:
-        for axis in _axes(op, seed):
-            yield from _along(op, seed, axis, _RAGGED[:4], Forms())
+        for axis in _axes(seed):
+            yield from _along(seed, axis, _RAGGED[:4])
+    if not quick:
+        yield from _at_other_sizes(seeds[: 2 if traits.is_elementwise(op) else 3])
+    if not quick and is_main:
+        yield from _in_depth(seeds)
 
 
-def _second_round(op: OpInfo, seeds: list[Seed]) -> Iterator[Grow]:
+def _at_other_sizes(seeds: list[Seed]) -> Iterator[_Plan]:
     forms = itertools.cycle(_FORMS)
-    for number, seed in enumerate(seeds[: 2 if traits.is_elementwise(op) else 4]):
-        yield from _together(op, seed, _WORK // 8, next(forms), ragged=number > 0)
-        for axis in _axes(op, seed):
-            yield from _along(op, seed, axis, _RAGGED[:2], next(forms))
-            yield from _along(op, seed, axis, _RAGGED if number else _ALIGNED[:3], Forms())
-        if number < 2 and len(_axes(op, seed)) > 2:
-            yield from _in_pairs(op, seed)
+    yield from _together(seeds[0], _WORK // 8, next(forms), ragged=False)
+    for axis in _axes(seeds[0]):
+        for length in (_RAGGED[1], _ALIGNED[0], _BETWEEN[2]):
+            yield from _along(seeds[0], axis, (length,), next(forms))
+    for seed in seeds[1:]:
+        yield from _together(seed, _WORK // 8, next(forms))
+    yield from _long_and_wide(seeds[0])
 
 
-def _third_round(op: OpInfo, seeds: list[Seed]) -> Iterator[Grow]:
+def _in_depth(seeds: list[Seed]) -> Iterator[_Plan]:
     forms = itertools.cycle(_FORMS[::-1])
-    for number, seed in enumerate(seeds):
-        yield from _together(op, seed, _WORK if number < 2 else _WORK // 8, next(forms))
-        for axis in _axes(op, seed):
-            for lengths in [_RAGGED[:1], _RAGGED[:3], _ALIGNED[:2]] if number < 2 else []:
-                yield from _along(op, seed, axis, lengths, next(forms))
-            if number == 0:
-                yield from _along(op, seed, axis, _ALIGNED, next(forms))
-                yield from _along(op, seed, axis, (_LONGEST,), Forms(), 4 * _WORK)
-            elif number >= 4:
-                yield from _along(op, seed, axis, _RAGGED[:4], Forms())
+    first = seeds[0]
+    yield from _together(first, _WORK, next(forms))
+    for axis in _axes(first):
+        for length in (_RAGGED[0], *_BETWEEN[:2], _BETWEEN[3], *_ALIGNED[1:]):
+            yield from _along(first, axis, (length,), next(forms))
+        yield from _along(first, axis, (2**17 + 1, _PAST_A_GRID), work=4 * _WORK)
+    yield from _in_pairs(first)
+    for number, seed in enumerate(seeds[1:], 1):
+        if number >= 3:
+            yield from _together(seed, _WORK // 8, next(forms))
+        for axis in _axes(seed):
+            yield from _along(seed, axis, _RAGGED if number < 3 else _RAGGED[:4], next(forms))
+    yield from _past_float32(seeds)
 
 
-def _sums(op: OpInfo, seed: Seed) -> bool:
-    return not traits.is_elementwise(op) and not seed.picks
-
-
-def _axes(op: OpInfo, seed: Seed) -> list[Axis]:
+def _axes(seed: Seed) -> list[Axis]:
     """To an elementwise op, all axes are one."""
-    return seed.growth.axes[-1:] if traits.is_elementwise(op) else seed.growth.axes
+    return seed.growth.axes[-1:] if traits.is_elementwise(seed.op) else seed.growth.axes
 
 
 def _along(
-    op: OpInfo, seed: Seed, axis: Axis, lengths: tuple[int, ...], forms: Forms, work: int = _WORK
-) -> Iterator[Grow]:
+    seed: Seed, axis: Axis, lengths: tuple[int, ...], forms: Forms = _PLAIN, work: int = _WORK
+) -> Iterator[_Plan]:
     """At the longest of these that can be afforded."""
-    most = _LONGEST
-    if traits.takes_matrices(op) or traits.is_quadratic(op):
-        most = 129 if seed.growth.is_square(axis) else 4097
-    if traits.slides(op) and _is_kernel(axis):
-        yield seed, functools.partial(seed.growth.along, {axis: 16 + lengths[0] % 2}), forms
-        return
     for length in reversed(lengths):
-        if length <= most and seed.growth.fits(axis, length, work):
-            yield seed, functools.partial(seed.growth.along, {axis: length}), forms
+        most = _longest(seed, axis)
+        if _is_kernel(seed, axis):
+            length = min(length, most)
+        if length <= most and (_is_kernel(seed, axis) or seed.growth.fits(axis, length, work)):
+            yield _Plan(seed, functools.partial(seed.growth.along, {axis: length}), forms)
             return
 
 
-def _is_kernel(axis: Axis) -> bool:
-    """Work goes with its length times the image's. Channels are linked at dimension 0 or 1."""
-    return axis.is_window or (
-        len(axis.places) > 1 and all(place.dim is None or place.dim > 1 for place in axis.places)
-    )
+def _longest(seed: Seed, axis: Axis) -> int:
+    """Where one kernel works more than its results show."""
+    if _is_kernel(seed, axis):
+        return 257 if len(axis.places) == 2 else 17
+    if traits.takes_matrices(seed.op) and all(place.dim == 0 for place in axis.places):
+        return _RAGGED[-1] if seed.tree[0].dim() > 2 else _RAGGED[3]
+    if traits.takes_matrices(seed.op) or traits.is_quadratic(seed.op):
+        return _RAGGED[1 if seed.growth.is_square(axis) else 3]
+    return _PAST_FLOAT32
 
 
-def _in_pairs(op: OpInfo, seed: Seed) -> Iterator[Grow]:
+def _is_kernel(seed: Seed, axis: Axis) -> bool:
+    """Of a convolution or a pool, with its image. Channels are linked at dimension 0 or 1."""
+    is_spatial = all(place.dim is None or place.dim > 1 for place in axis.places)
+    return traits.slides(seed.op) and len(axis.places) > 1 and (axis.is_window or is_spatial)
+
+
+def _together(seed: Seed, work: int, forms: Forms, ragged: bool = True) -> Iterator[_Plan]:
+    if side := seed.growth.side_for(work, 33 if traits.takes_matrices(seed.op) else 1025):
+        yield _Plan(seed, functools.partial(seed.growth.together, side, ragged=ragged), forms)
+
+
+def _free_axes(seed: Seed) -> list[Axis]:
+    """Those that can grow beside each other."""
+    found: list[Axis] = []
+    for axis in [] if traits.takes_matrices(seed.op) else _axes(seed):
+        if not _is_kernel(seed, axis) and not any(axis.places & other.places for other in found):
+            found.append(axis)
+    return found
+
+
+def _in_pairs(seed: Seed) -> Iterator[_Plan]:
     """With many axes, none gets long when all grow at once."""
-    growth = seed.growth
-    for a, b in itertools.combinations(growth.axes[:5], 2):
-        is_costly = traits.takes_matrices(op) or (
-            traits.slides(op) and any(map(_is_kernel, (a, b)))
-        )
-        for length in () if a.places & b.places or is_costly else (129, 65, 33):
-            if all(growth.fits(axis, length * length, _WORK // 4) for axis in (a, b)):
-                yield seed, functools.partial(growth.along, {a: length + 2, b: length}), Forms()
+    axes = _free_axes(seed)[:5]
+    for a, b in itertools.combinations(axes if len(axes) > 2 else [], 2):
+        for length in (257, 129, 33):
+            if seed.growth.fits(a, length, _WORK // 2, ((b, length),)):
+                yield _Plan(seed, functools.partial(seed.growth.along, {a: length + 2, b: length}))
                 break
 
 
-def _together(
-    op: OpInfo, seed: Seed, work: int, forms: Forms, ragged: bool = True
-) -> Iterator[Grow]:
-    if side := seed.growth.side_for(work, 33 if traits.takes_matrices(op) else 1025):
-        yield seed, functools.partial(seed.growth.together, side, ragged=ragged), forms
+def _long_and_wide(seed: Seed) -> Iterator[_Plan]:
+    """A kernel that works in tiles is chosen only if the other axes fill one."""
+    axes = [] if seed.picks or traits.slides(seed.op) else _free_axes(seed)[-3:]
+    for axis in axes if len(axes) > 1 else []:
+        beside = tuple((other, _RAGGED[0]) for other in axes if other != axis)
+        for length in (32769, 4097):
+            if length <= _longest(seed, axis) and seed.growth.fits(axis, length, 2 * _WORK, beside):
+                lengths = {axis: length, **dict(beside)}
+                yield _Plan(seed, functools.partial(seed.growth.along, lengths), has_gradient=False)
+                break
+
+
+def _past_float32(seeds: list[Seed]) -> Iterator[_Plan]:
+    """An index or a count that is kept in float32 is exact up to 2^24."""
+    seed = seeds[0]
+    if traits.counts(seed.op):
+        seed = next((seed for seed in seeds if len(seed.growth.axes) == 2), seed)
+        *others, last = seed.growth.axes
+        for axis in (*others[:1], last):
+            yield _Plan(
+                seed, functools.partial(seed.growth.along, {axis: 2**23 + 1}), _PLAIN, False
+            )
+        lengths = {last: _PAST_FLOAT32} | dict.fromkeys(others, 1)
+        yield _Plan(seed, functools.partial(seed.growth.along, lengths), has_gradient=False)

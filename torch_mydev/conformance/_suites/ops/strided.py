@@ -1,6 +1,7 @@
 """`op@layouts`: storage offsets with other strides, zero strides, and 0-d operands on the CPU."""
 
 import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 from torch.testing._internal.opinfo.core import OpInfo
 
 from torch_mydev.conformance._inputs import layouts
-from torch_mydev.conformance._inputs.axes import Sizes
+from torch_mydev.conformance._inputs.axes import Place, Sizes
 from torch_mydev.conformance._inputs.layouts import at_offset
 from torch_mydev.conformance._judging.moving import OnCpu
 from torch_mydev.conformance._judging.run import Run
@@ -18,7 +19,8 @@ from torch_mydev.conformance._suites.ops.calls import STRIDED_OUT_KINDS, Forms, 
 from torch_mydev.conformance._suites.ops.samples import Arguments
 from torch_mydev.conformance._suites.ops.seeds import Derived, Maker, Seed, judge_all, seeds_of
 
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.uint8, torch.complex64)
+_WIDELY_USED = (torch.float16, torch.bfloat16, torch.int64, torch.complex64)
+_BROADCASTS = (((33, 1), (1, 35)), ((5, 33), ()), ((2, 5, 1, 9), (5, 3, 1)))
 # Beside the binary ops that take a number, these take a 0-d tensor on the CPU, on CUDA too.
 _TAKE_A_CPU_VALUE = ("masked_fill", "index_fill", "where", "lerp", "maximum", "minimum")
 
@@ -26,7 +28,7 @@ _TAKE_A_CPU_VALUE = ("masked_fill", "index_fill", "where", "lerp", "maximum", "m
 def dtypes_of(op: OpInfo) -> list[torch.dtype]:
     if op.is_factory_function or traits.is_fixed(op):
         return []
-    return [dtype for dtype in op.supported_dtypes("cpu") if dtype in _DTYPES]
+    return list(op.supported_dtypes("cpu"))
 
 
 def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
@@ -41,8 +43,15 @@ def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
         return Derived(sample, rules, forms)
 
     def makers() -> Iterator[Maker]:
-        most = 1 if run.quick else 4 if dtype == torch.float32 else 2
-        for number, seed in enumerate(seeds_of(op, dtype)[:most]):
+        seeds = seeds_of(op, dtype)
+        for seed in seeds[:1] if tensors_in([seed.tree for seed in seeds[:1]]) else []:
+            # Narrow elements are misaligned there, so every dtype gets this.
+            offsets = Forms([Layout(at_offset)], True, STRIDED_OUT_KINDS[:1])
+            yield functools.partial(make, seed, seed.moderate, offsets)
+        most = 0 if run.quick or dtype not in _WIDELY_USED else 2
+        if dtype == torch.float32:
+            most = 1 if run.quick else 6
+        for number, seed in enumerate(seeds[:most]):
             for given in _variants(op, seed, number):
                 yield functools.partial(make, seed, *given)
 
@@ -55,15 +64,26 @@ def _variants(op: OpInfo, seed: Seed, number: int) -> Iterator[tuple[Any, ...]]:
     if not tensors:
         return
     rank = max(tensor.dim() for tensor in tensors)
-    chosen = [Layout(at_offset)]
-    if len(tensors) > 1:
-        chosen.append(Layout(_reordered, of_first=False))
-    if rank > 1:
-        chosen += [Layout(_reordered, of_others=False), Layout(layouts.with_padded_rows)]
-    yield tree, Forms(chosen, True, STRIDED_OUT_KINDS)
-    if traits.is_elementwise(op) and number == 0 and rank < 4:
-        shaped = _with_four_dimensions(tree)
-        yield shaped, Forms([Layout(_reordered), Layout(_reordered, of_others=False)], True)
+    chosen = [Layout(_reordered, of_others=False), Layout(layouts.with_padded_rows)][
+        : 2 * (rank > 1)
+    ]
+    chosen += [Layout(_reordered, of_first=False)] * (len(tensors) > 1)
+    chosen += [Layout(layouts.with_padded_channels)] * (rank > 3)
+    chosen += [Layout(at_offset)] * (number > 0)
+    yield (
+        tree,
+        Forms(chosen or [Layout(layouts.with_gaps)], True, STRIDED_OUT_KINDS[1:], number == 0),
+    )
+    if traits.is_elementwise(op) and number == 0:
+        four = _reshaped(tree, (2, 4, 5, 9), (2, 4, 5, 9))
+        yield four, Forms([Layout(_reordered), Layout(_reordered, of_others=False)], True)
+        for shapes in _BROADCASTS if len(tensors) > 1 else ():
+            yield _reshaped(tree, *shapes), Forms([Layout(at_offset)])
+    elif rank > 2:  # With sizes of 1, a tensor is in several memory formats at once.
+        spatial = [
+            a for a in seed.growth.axes if a.places <= {Place(0, rank - 1), Place(0, rank - 2)}
+        ]
+        yield seed.growth.thinnest(spatial or seed.growth.axes[:1]), Forms([Layout(_reordered)])
 
     # One operand at a time, along its first dimension and its last in turn.
     sizes = Sizes(tree)
@@ -86,13 +106,11 @@ def _reordered(tensor: torch.Tensor) -> torch.Tensor:
     return at_offset((layouts.channels_last if tensor.dim() > 3 else layouts.transposed)(tensor))
 
 
-def _with_four_dimensions(tree: Arguments) -> Any:
-    sizes = Sizes(tree)
-    changes = {
-        number: leaf.detach().flatten()[torch.arange(360).view(2, 4, 5, 9) % leaf.numel()]
-        for number, leaf in enumerate(sizes.leaves)
-        if torch.is_tensor(leaf) and leaf.dim()
-    }
-    for number, tensor in changes.items():
-        tensor.requires_grad_(sizes.leaves[number].requires_grad)
+def _reshaped(tree: Arguments, first: tuple[int, ...], others: tuple[int, ...]) -> Any:
+    sizes, changes = Sizes(tree), {}
+    for number, leaf in enumerate(sizes.leaves):
+        if torch.is_tensor(leaf):
+            shape = others if number else first
+            picks = torch.arange(math.prod(shape)).view(shape) % leaf.numel()
+            changes[number] = leaf.detach().flatten()[picks].requires_grad_(leaf.requires_grad)
     return sizes.replaced(changes)

@@ -38,6 +38,11 @@ _QUADRATIC = _names(r"""
     isin multilabel_margin_loss scaled_dot_product_attention multi_head_attention_forward ctc_loss
     unique.* linalg\.(matrix_)?norm norm diff bilinear histogramdd cumprod
 """)
+# Few ops can be afforded at 2^24 elements. These count or number what they go through.
+_COUNTING = re.compile(
+    "sum|mean|var|amax|argmax|argmin|max|any|all|count_nonzero|nonzero|sort|topk|cumsum|cummax|median"
+    "|softmax|native_layer_norm|masked_select|index_select|gather|flip|arange|linalg.vector_norm"
+)
 # Their other arguments only fit the very sizes and values that they come with.
 _FIXED = _names(r"""
     as_strided.* max_unpool.* _segment_reduce combinations linalg\.(ldl_solve|tensor.*) .*empty.*
@@ -54,7 +59,7 @@ _STANDARD = _names("""
 # A NaN or an infinity may reach more or fewer elements, by the algorithm.
 _SMEARING = _names(r"""
     fft\..* i?stft interpolate upsample.* _upsample.* grid_sample.* cdist histogram.* histc unique.*
-    cov corrcoef linalg\.(matrix_)?norm norm .*attention.* conv_transpose.* fractional_max_pool.*
+    cov corrcoef linalg\.(matrix_)?norm norm multi_head.* conv_transpose.* fractional_max_pool.*
     ctc_loss linear_cross_entropy mode isin multilabel_margin_loss embedding.*
 """)
 # The last number among their arguments goes into the result.
@@ -87,6 +92,10 @@ def is_quadratic(op: OpInfo) -> bool:
     return _is(_QUADRATIC, op)
 
 
+def counts(op: OpInfo) -> bool:
+    return _is(_COUNTING, op) and not is_elementwise(op)
+
+
 def is_fixed(op: OpInfo) -> bool:
     return _is(_FIXED, op) or op.variant_test_name in ("singular", "subgradients_at_zero")
 
@@ -97,6 +106,11 @@ def is_standard(op: OpInfo) -> bool:
 
 def smears(op: OpInfo) -> bool:
     return _is(_SMEARING, op) or takes_matrices(op)
+
+
+def skips_terms(op: OpInfo) -> bool:
+    """Whether a kernel may leave out a product with padding, or with what is masked."""
+    return "conv" in op.name or "attention" in op.name
 
 
 def takes_a_value(op: OpInfo) -> bool:
