@@ -114,7 +114,7 @@ class Mover:
         return tensor
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not is_dense(tensor) or tensor.is_quantized:
+        if not is_dense(tensor):
             self.dtypes |= dtypes_in(tensor)
             return self._to(tensor)
         if tensor.is_conj():

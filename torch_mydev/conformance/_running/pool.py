@@ -62,13 +62,14 @@ class _Worker:
         self._requests = open(to_worker, "wb", buffering=0)  # noqa: SIM115
         self.answers = open(from_worker, "rb")  # noqa: SIM115
         self._asked_at = 0.0
-        self._has_judged = False
+        self._may_die = False  # Without ending the run. One that has not judged yet may never.
 
     def ask(self, request: dict[str, Any]) -> None:
         self._log.truncate(0)
         self._log.seek(0)  # The worker shares this position.
         self._place.truncate(0)
         self._asked_at = time.monotonic()
+        self._may_die |= "trials" in request
         with contextlib.suppress(BrokenPipeError):  # hear() tells why.
             self._requests.write(json.dumps(request).encode() + b"\n")
 
@@ -77,7 +78,7 @@ class _Worker:
         line = self.answers.readline()
         if line.endswith(b"\n"):
             answer: dict[str, Any] = json.loads(line)
-            self._has_judged |= "verdict" in answer
+            self._may_die |= "verdict" in answer
             return answer
 
         status = self._process.wait()
@@ -86,7 +87,7 @@ class _Worker:
         ending = f"exited with status {status}" if status >= 0 else f"got {_signal_name(-status)}"
         place = os.pread(self._place.fileno(), 1 << 16, 0).partition(b"\n")[0]
         timed_out = status == -signal.SIGALRM
-        if not place and not self._has_judged:
+        if not place and not self._may_die:
             cause = f"a worker {ending} as it started:"
             if timed_out:
                 cause = "a worker's first copy to the device took longer than --timeout:"

@@ -34,7 +34,9 @@ def entries() -> dict[str, Entry]:
     return {
         name.removeprefix("aten::"): Entry(functools.partial(_check, name))
         for name in names
-        if name.startswith("aten::") and not _PRIVATE.search(name.removeprefix("aten::"))
+        if name.startswith("aten::")
+        and not _PRIVATE.search(name.removeprefix("aten::"))
+        and "Tensor" in str(torch._C._get_schema(*name.partition(".")[::2])).partition("(")[2]
     }
 
 

@@ -14,14 +14,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch_mydev._kernels.schemas import Op
 from torch_mydev.conformance._inputs.choosing import varied
 from torch_mydev.conformance._judging.moving import Mover, is_dense
-from torch_mydev.conformance._judging.outcomes import gradients
+from torch_mydev.conformance._judging.snapshots import dense_pieces
 from torch_mydev.conformance._judging.trees import tensors_in, with_tensors
 from torch_mydev.conformance._suites.ops.calls import not_seeding_themselves
 from torch_mydev.conformance._suites.ops.samples import arguments, layouts_of
-from torch_mydev.conformance._suites.overloads.examples import EXAMPLES
+from torch_mydev.conformance._suites.overloads import examples, sparse_examples
 
 _CPU = torch.device("cpu")
-_CALLS_KEPT, _SAMPLES_SEEN, _SAMPLES_RUN, _MOST_ELEMENTS = 3, 60, 6, 5000
+_CALLS_KEPT, _SAMPLES_SEEN, _SAMPLES_RUN, _MOST_ELEMENTS = 3, 200, 12, 10_000
 _KEYS = torch._C.DispatchKey
 _COMPOSITES = (
     _KEYS.CompositeImplicitAutograd,
@@ -40,7 +40,7 @@ def recorded() -> dict[Op, list[Recorded]]:
     recorder = _Recorder()
     with torch.random.fork_rng([]), not_seeding_themselves():
         torch.default_generator.manual_seed(0)
-        for example in EXAMPLES:
+        for example in itertools.chain(examples.examples(), sparse_examples.examples()):
             _record(recorder, example)
         for op in op_db:
             for number, sample in enumerate(_samples(op)):
@@ -53,14 +53,14 @@ def _samples(op: OpInfo) -> Iterator[SampleInput]:
     dtypes = op.supported_dtypes("cpu")
     dtype = next((d for d in (torch.float32, torch.int64, torch.complex64) if d in dtypes), None)
     for suffix, make in layouts_of(op).items() if dtype else ():
-        if suffix in ("", "@sparse_coo", "@sparse_csr"):
+        if suffix in ("", "@sparse_csr"):
             samples = []
             with contextlib.suppress(Exception):
                 differentiable = dtype != torch.int64 and dtype in op.supported_backward_dtypes(
                     "cpu"
                 )
                 for sample in itertools.islice(
-                    make(dtype, differentiable), 8 if suffix else _SAMPLES_SEEN
+                    make(dtype, differentiable), 3 if suffix else _SAMPLES_SEEN
                 ):
                     if any(tensor.numel() > 10**6 for tensor in tensors_in(arguments(sample))):
                         break
@@ -69,9 +69,9 @@ def _samples(op: OpInfo) -> Iterator[SampleInput]:
             yield from (samples[n] for n in itertools.islice(chosen, 2 if suffix else _SAMPLES_RUN))
 
 
-def _call(function: Callable[..., Any], sample: SampleInput) -> tuple[Any, list[torch.Tensor]]:
+def _call(function: Callable[..., Any], sample: SampleInput) -> Any:
     first, args, kwargs = Mover(_CPU)(arguments(sample))
-    return function(first, *args, **kwargs), tensors_in((first, args, kwargs))
+    return function(first, *args, **kwargs)
 
 
 def _record(recorder: "_Recorder", call: Callable[[], Any]) -> None:
@@ -79,10 +79,10 @@ def _record(recorder: "_Recorder", call: Callable[[], Any]) -> None:
     with contextlib.suppress(Exception), torch._C._AutoDispatchBelowAutograd(), recorder:
         call()
     with contextlib.suppress(Exception):
-        results, inputs = call()
-        if any(tensor.requires_grad for tensor in inputs):
-            with torch._C._AutoDispatchBelowAutograd(), recorder:
-                gradients(results, inputs, Mover(_CPU))
+        results = [p for t in tensors_in(call()) if t.requires_grad for p in dense_pieces(t)]
+        weights = list(map(torch.rand_like, results))
+        with torch._C._AutoDispatchBelowAutograd(), recorder:
+            torch.autograd.backward(results, weights)
 
 
 class _Recorder(TorchDispatchMode):
@@ -99,7 +99,8 @@ class _Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         calls = self.calls.setdefault(op, [])
         tensors = tensors_in((args, kwargs))
-        kind = (op, len(args), *((t.layout, t.dtype, t.dim()) for t in tensors))
+        options = [arg for arg in args if isinstance(arg, str)]
+        kind = (op, len(args), *options, *((t.layout, t.dtype, t.dim()) for t in tensors))
         if kind in self._seen or len(calls) >= 2 * _CALLS_KEPT or not all(map(_is_fit, tensors)):
             return op(*args, **kwargs)
         self._seen.add(kind)
@@ -112,7 +113,8 @@ class _Recorder(TorchDispatchMode):
             with contextlib.suppress(Exception), self:  # For the calls that it makes in turn.
                 op._op_dk(key, *inner_args, **inner_kwargs)
         results = op(*args, **kwargs)
-        calls.append(Recorded(named, copy(tensors_in(results))))
+        written = [named[p.name] for p in op._schema.arguments if p.is_write and p.name in named]
+        calls.append(Recorded(named, copy(tensors_in(results) or tensors_in(written[:1]))))
         return results
 
 
@@ -124,5 +126,4 @@ def _is_fit(tensor: torch.Tensor) -> bool:
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
-    is_moved_whole = is_dense(tensor) and not tensor.is_quantized
-    return Mover(_CPU)(tensor) if is_moved_whole else tensor.clone()  # type: ignore[no-any-return]
+    return Mover(_CPU)(tensor) if is_dense(tensor) else tensor.clone()  # type: ignore[no-any-return]

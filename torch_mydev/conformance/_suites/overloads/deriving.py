@@ -21,18 +21,34 @@ from torch_mydev.conformance._suites.overloads.corpus import Recorded, recorded
 _CALLS_JUDGED, _MOST_TRIED = 3, 40
 _AROUND_A_NAME = re.compile(r"^_*(foreach_|special_|linalg_|unsafe_)?|(_copy|_functional)?_*$")
 # Every device takes these on the CPU.
-_HOST_ARGUMENTS = ("batch_sizes", "tensor_indices_or_sections", "scalars")
+_ON_THE_HOST = re.compile(
+    r".* (batch_sizes|tensor_indices_or_sections|scalars|high)"
+    r"|_pack_padded_sequence (lengths|out1)|_reshape_from_tensor shape"
+)
+# They crash on a call that was meant for another overload.
+_TRUSTING = ("_ctc_loss_backward", "_native_batch_norm_legit")
 _MISSING: Any = object()
 
 
 def calls_of(op: Op) -> list[Arguments]:
     own = recorded().get(op, [])
+    if _is_question(op):
+        own = [Recorded({"self": torch.ones(4, 6)[1:].T, "dim": 1, "memory_format": 0}, []), *own]
     # One with the same overload name is the likeliest to fit.
     relatives = sorted(_families()[_family(op)], key=lambda other: _distance(op, other))
+    if op.overloadpacket.__name__ in _TRUSTING:
+        relatives = [other for other in relatives if _distance(op, other)[0] == 0]
     donors = [*own, *(call for other in relatives if other != op for call in recorded()[other])]
     made = (given for donor in donors[:_MOST_TRIED] for given in _adapted(op, donor))
     works = (given for given in made if _works(op, given))
     return list(itertools.islice(works, min(len(own) or 2, _CALLS_JUDGED)))
+
+
+def _is_question(op: Op) -> bool:
+    """About one tensor, such as its size. Python asks those without the dispatcher."""
+    takes = [(p.name, str(p.type)) for p in op._schema.arguments]
+    gives = [str(result.type) for result in op._schema.returns]
+    return takes[:1] == [("self", "Tensor")] and len(takes) < 3 and gives in (["int"], ["bool"])
 
 
 def _family(op: Op) -> str:
@@ -67,11 +83,14 @@ def _adapted(op: Op, donor: Recorded) -> Iterator[Arguments]:
         if parameter.is_out and parameter.name not in donor.named:
             value = _out(kind, results, op)
         elif value is _MISSING and not parameter.has_default_value():
-            fitting = [n for n, x in enumerate(spare) if _converted(x, kind) is not _MISSING]
-            value = _converted(spare.pop(fitting[0]), kind) if fitting else _guess(kind)
+            is_enum = kind == "int" and str(parameter.real_type) != "int"
+            fits = (not is_enum and _converted(x, kind) is not _MISSING for x in spare)
+            fitting = [number for number, does in enumerate(fits) if does]
+            value = _converted(spare.pop(fitting[0]), kind) if fitting else _guess(parameter)
         if parameter.name == "device" and "Optional" in kind:
             value = torch.device("cpu")
-        if parameter.name in _HOST_ARGUMENTS and isinstance(value, torch.Tensor):
+        is_kept = _ON_THE_HOST.fullmatch(f"{op.overloadpacket.__name__} {parameter.name}")
+        if is_kept and isinstance(value, torch.Tensor):
             value = OnCpu(value)
         if value is _MISSING and not parameter.has_default_value():
             return
@@ -83,7 +102,9 @@ def _adapted(op: Op, donor: Recorded) -> Iterator[Arguments]:
 
 
 def _converted(value: Any, kind: str) -> Any:
-    if value is _MISSING or (value is None and not kind.startswith("Optional[")):
+    if isinstance(value, torch.Generator):
+        value = None
+    if value is _MISSING or kind == "Storage" or (value is None and not kind.startswith("Optional[")):
         return _MISSING
     kind = re.sub(r"^Optional\[(.*)\]$", r"\1", kind)
     is_list = isinstance(value, list | tuple)
@@ -106,7 +127,8 @@ def _converted(value: Any, kind: str) -> Any:
     return value if type(value) in types.get(kind, (type(value),)) else _MISSING
 
 
-def _guess(kind: str) -> Any:
+def _guess(parameter: Any) -> Any:
+    kind = str(parameter.real_type)  # To `type`, a dtype or a layout is an int.
     if kind.startswith("Optional["):
         return None
     return {"bool": False, "int": 0, "List[int]": [0], "number": 2, "float": 0.5}.get(
@@ -116,7 +138,7 @@ def _guess(kind: str) -> Any:
 
 def _out(kind: str, results: Iterator[torch.Tensor], op: Op) -> Any:
     def like(result: torch.Tensor) -> torch.Tensor:
-        return result.clone() if result.is_quantized else torch.zeros_like(result)
+        return torch.zeros_like(result) if is_dense(result) else result.clone()
 
     if kind == "Tensor":
         return next(map(like, results), _MISSING)

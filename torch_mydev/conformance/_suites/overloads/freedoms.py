@@ -14,7 +14,7 @@ def _names(text: str) -> re.Pattern[str]:
 
 
 _UNDEFINED = _names(r"""
-    _?(new_)?empty.* _?resize.* _efficientzerotensor _fused_sdp_choice
+    _?(new_)?empty.* _?resize.* _efficientzerotensor _fused_sdp_choice _sparse_compressed_tensor_with_dims
 """)
 # Their other results are for their own backward, in any form that it likes.
 _FIRST_ONLY = _names(r"""
@@ -28,8 +28,11 @@ _FIRST_ONLY = _names(r"""
 _FREE_SIGNS = _names(r"_?linalg_(svd|eigh|qr) svd qr")
 _FREE_ORDER = _names(r"_?linalg_eig(vals)?")
 _NOT_PORTABLE = {
-    "it takes or gives a storage, a stream or a place in memory": _names("""
-        set_? set_data record_stream _?pin_memory is_pinned _to_cpu
+    "it is about a stream or the host, and the runtime suite has those": _names("""
+        record_stream _?pin_memory _to_cpu get_device _version from_file
+    """),
+    "quantized tensors are not tested": _names("""
+        (de)?quantize(d_.*|_per_.*)? q_.* qscheme int_repr .*_quantized(_tensor)?
     """),
     "it belongs to one backend's own path": _names("""
         _?(slow|thnn)_conv.* _convolution_double_backward convolution_(backward_)?overrideable
@@ -57,13 +60,7 @@ def settled(op: Op, results: Any, inputs: list[torch.Tensor]) -> tuple[Any, list
         ], others
     if _is(_FIRST_ONLY, op):
         return tensors[:1], others
-    return _plain(results), list(map(_plain, inputs))
-
-
-def _plain(results: Any) -> Any:
-    if isinstance(results, torch.Tensor) and results.is_quantized:
-        return results.int_repr()
-    return results
+    return results, inputs
 
 
 def _is(names: re.Pattern[str], op: Op) -> bool:
