@@ -116,14 +116,16 @@ Maybe Pointwise::run(Arguments arguments) const {
   const Kernel found(kernel, like.device(), dtype);
   if (!found || !has_dtype(like.device().index(), dtype)) return std::nullopt;
 
+  // A comparison rounds its number to the dtype, to infinity if need be.
+  const at::ScalarType holder = is_predicate && widens ? dtype : common;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const c10::IValue& value = inputs[i];
     const bool fits =
         is_mask(parameters[i]) ? is_on_device(value) && value.toTensor().dtype() == at::kBool
         : is_on_device(value)
             ? can_cast(value.toTensor(), common) && can_cast(value.toTensor(), dtype)
-        : value.isTensor() ? value.toTensor().dim() == 0 && holds(common, value.toTensor().item())
-                           : holds(common, value.toScalar());
+        : value.isTensor() ? value.toTensor().dim() == 0 && holds(holder, value.toTensor().item())
+                           : holds(holder, value.toScalar());
     if (!fits) return std::nullopt;
   }
 
@@ -138,7 +140,7 @@ Maybe Pointwise::run(Arguments arguments) const {
       continue;
     }
     at::Scalar number = value.isTensor() ? value.toTensor().item() : value.toScalar();
-    if (is_predicate && widens) number = at::full({}, number, common).item();
+    if (is_predicate && widens) number = at::full({}, number, dtype).to(common).item();
     if (takes_tensor(i)) {  // So that drivers have one kind of input.
       converted.push_back(at::full({}, number, like.options().dtype(dtype)));
     } else if (c10::isFloatingType(dtype)) {

@@ -1,5 +1,6 @@
 """Reductions and sorts, in terms of the few forms that kernels take."""
 
+import functools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -37,22 +38,33 @@ decomposes(aten.mean.dim)(partial(_in_dtype, aten.mean.dim))
 decomposes(aten.cumsum.default)(partial(_in_dtype, aten.cumsum.default))
 
 
-@decomposes(aten.var_mean.correction)
-def _var_mean(x: Tensor, dims: _Dims, *, correction: float | None, keepdim: bool) -> Any:
+def _spread_and_mean(
+    takes_root: bool, x: Tensor, dims: _Dims, *, correction: float | None, keepdim: bool
+) -> Any:
     count = math.prod(x.shape[dim] for dim in dims) if dims else x.numel()
     freedom = count - (1 if correction is None else correction)
-    if not x.is_floating_point() or freedom <= 0:
+    if not x.is_floating_point() or freedom <= 0 or (takes_root and not count):
         return NotImplemented
     mean = _wide(x).mean(dims, keepdim=True)
     centred = x - mean
-    variance = (centred * centred).sum(dims, keepdim) / freedom
-    return variance.to(x.dtype), mean.view(variance.shape).to(x.dtype)
+    if takes_root:  # The squares may overflow where the root does not.
+        scale = centred.abs().amax(dims or [], True).clamp(min=torch.finfo(mean.dtype).tiny)
+        centred = centred / scale
+    spread = (centred * centred).sum(dims, keepdim) / freedom
+    if takes_root:
+        spread = spread.sqrt() * scale.view(spread.shape)
+    return spread.to(x.dtype), mean.view(spread.shape).to(x.dtype)
 
 
-@decomposes(aten.var.correction)
-def _var(x: Tensor, dims: _Dims, **options: Any) -> Any:
-    both = _var_mean(x, dims, **options)
+def _spread(takes_root: bool, x: Tensor, dims: _Dims, **options: Any) -> Any:
+    both = _spread_and_mean(takes_root, x, dims, **options)
     return both if both is NotImplemented else both[0]
+
+
+decomposes(aten.var_mean.correction)(functools.partial(_spread_and_mean, False))
+decomposes(aten.std_mean.correction)(functools.partial(_spread_and_mean, True))
+decomposes(aten.var.correction)(functools.partial(_spread, False))
+decomposes(aten.std.correction)(functools.partial(_spread, True))
 
 
 def _place_of_extreme(

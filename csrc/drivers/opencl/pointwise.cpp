@@ -50,7 +50,8 @@ const struct {
     {"reciprocal", kFloats, "TT", "1 / a"},
     {"sin", kFloats, "TT", "sin(a)"},
     {"cos", kFloats, "TT", "cos(a)"},
-    {"tanh", kFloats, "TT", "tanh(a)"},
+    // OpenCL lets tanh stop short of 1, and gelu and mish multiply what is left by a large number.
+    {"tanh", kFloats, "TT", "fabs(a) > (sizeof(T) == 4 ? 9.02f : 19.1f) ? sign(a) : tanh(a)"},
     {"erf", kFloats, "TT", "erf(a)"},
     {"floor", kFloats, "TT", "floor(a)"},
     {"ceil", kFloats, "TT", "ceil(a)"},

@@ -78,19 +78,18 @@ def assignments(name: str, tensor: torch.Tensor, *, is_moved: bool) -> list[str]
         raise Unwritable("a quantized tensor")
     if tensor.is_conj():
         return _then(name, _dense(name, tensor.conj()), f"{move}.conj(){grad}")
-    if tensor.is_contiguous() and not tensor.storage_offset():
+    length = tensor.untyped_storage().nbytes() // tensor.itemsize
+    if tensor.is_contiguous() and length == tensor.numel():
         return _then(name, _dense(name, tensor), move + grad)
 
-    geometry = f"{list(tensor.shape)}, {list(tensor.stride())}, {tensor.storage_offset()}"
-    length = tensor.untyped_storage().nbytes() // tensor.itemsize
+    place = f"{list(tensor.stride())}, {tensor.storage_offset()}"
     once = tensor[tuple(slice(None if step else 1) for step in tensor.stride())]
     filler = "torch.nan" if tensor.is_floating_point() or tensor.is_complex() else "1"
     return [
         *_dense(name, once),
         f"storage = torch.full([{length}], {filler}, dtype={tensor.dtype})",
-        f"storage.as_strided({geometry.replace(str(list(tensor.shape)), str(list(once.shape)), 1)})"
-        f".copy_({name})",
-        f"{name} = storage{move}.as_strided({geometry}){grad}",
+        f"storage.as_strided({list(once.shape)}, {place}).copy_({name})",
+        f"{name} = storage{move}.as_strided({list(tensor.shape)}, {place}){grad}",
     ]
 
 

@@ -1,6 +1,7 @@
 """The smallest shapes and the simplest values with which a sample still fails in the same way."""
 
 import contextlib
+import dataclasses
 import functools
 import time
 import warnings
@@ -25,6 +26,7 @@ def shrink(run: Run, error: Exception) -> Exception:
     shrinker = _Shrinker(run, run.subject, error)
     with warnings.catch_warnings(), contextlib.suppress(TimeoutError):
         warnings.simplefilter("ignore")
+        shrinker.simplify_check()
         for _ in range(_MOST_ROUNDS):
             before = shrinker.tree
             shrinker.shorten_axes()
@@ -43,6 +45,13 @@ class _Shrinker:
         self._run, self._subject = run, subject
         self._deadline = time.monotonic() + _SECONDS[run.quick]
 
+    def simplify_check(self) -> None:
+        subject = self._subject
+        if subject.plainer_check is not None:
+            self._subject = dataclasses.replace(subject, check=subject.plainer_check)
+            if not self._fails(self.tree):
+                self._subject = subject
+
     def shorten_axes(self) -> None:
         """The longest first, since that makes the other attempts cheap."""
         places = Sizes(self.tree).at
@@ -58,9 +67,9 @@ class _Shrinker:
 
     def simplify_values(self) -> None:
         for number, leaf in enumerate(Sizes(self.tree).leaves):
-            if isinstance(leaf, torch.Tensor) and is_dense(leaf) and leaf.numel():
-                if self._subject.is_free(leaf) and not literals.is_constant(leaf):
-                    self._simplify(number, leaf.detach())
+            has_values = isinstance(leaf, torch.Tensor) and is_dense(leaf) and leaf.numel()
+            if has_values and self._subject.is_free(leaf) and not literals.is_constant(leaf):
+                self._simplify(number, leaf.detach())
 
     def _can_shorten(self, sizes: Sizes, axis: Axis) -> bool:
         self._mind_the_time()

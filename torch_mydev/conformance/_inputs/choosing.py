@@ -1,5 +1,6 @@
 """A few calls that stand for many."""
 
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
@@ -7,20 +8,23 @@ import torch
 
 
 def varied(trees: Sequence[Any]) -> Iterator[int]:
-    """Their numbers. Each next one has the most ranks and options that none before it had."""
-    left = {
-        number: (set(_features(tree, ())), _richness(tree))
-        for number, tree in enumerate(trees)
-        if all(feature[1] != "empty" for feature in _features(tree, ()))
-    }
+    """Their numbers. Each next one has the most ranks and options, and then pairs of them, that none
+    before it had."""
+    left = {}
+    for number, tree in enumerate(trees):
+        found = list(_features(tree, ()))
+        if all(value != "empty" for _, value in found):
+            left[number] = (set(found), set(itertools.pairwise(found)), _richness(tree))
     seen: set[Hashable] = set()
-    while left:
+
+    def novelty(number: int) -> tuple[int, ...]:
+        single, paired, richness = left[number]
         # The first is the richest, so that it has axes to grow and operands to change.
-        best = max(left, key=lambda n: (len(left[n][0] - seen) if seen else 0, left[n][1]))
-        features, _ = left.pop(best)
-        if seen and features <= seen:
-            return
-        seen |= features
+        return (len(single - seen), len(paired - seen), richness) if seen else (0, 1, richness)
+
+    while left and any(novelty(best := max(left, key=novelty))[:2]):
+        single, paired, _ = left.pop(best)
+        seen |= single | paired | {None}
         yield best
 
 

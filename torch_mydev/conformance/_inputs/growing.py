@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_mydev.conformance._inputs.axes import Axis, Remake, Sizes
-from torch_mydev.conformance._judging.moving import is_dense
+from torch_mydev.conformance._inputs.axes import Axis, Place, Remake, Sizes
 from torch_mydev.conformance._judging.trees import tensors_in
 
 Lengths = tuple[tuple[Axis, int], ...]
@@ -102,6 +101,10 @@ class Growth:
         kept: dict[Axis, int] = {}
         others = [a for a in reversed(self.axes) if a.size > 1 and not a.places & axis.places]
         others = [other for other in others if not other.indices or other.size > 10]
+        # A number among the arguments may be the dimension that the op works along.
+        rank = sum(place.leaf == 0 and place.dim is not None for place in self._sizes.at)
+        numbers = [n for n in self._sizes.leaves if type(n) is int and -rank <= n < rank]
+        others.sort(key=lambda other: not other.places & {Place(0, n % rank) for n in numbers})
         for other in others:
             if not any(other.places & taken.places for taken in kept):
                 is_dim = any(place.dim is not None for place in other.places)

@@ -8,6 +8,7 @@ from torch_mydev.conformance._judging.moving import LayOut, is_dense, is_inexact
 from torch_mydev.conformance._judging.trees import tensors_in
 
 _OFFSET = 3  # Elements. No dtype is then aligned to a vector.
+_GUARD = 64
 
 
 def layouts_for(tree: Any) -> list[LayOut]:
@@ -63,6 +64,14 @@ def at_offset(tensor: torch.Tensor) -> torch.Tensor:
     span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     storage = garbage((max(0, span) + 2 * _OFFSET,), tensor.dtype)
     return _filled(storage.as_strided(tensor.shape, tensor.stride(), _OFFSET), tensor)
+
+
+def guarded(tensor: torch.Tensor) -> torch.Tensor:
+    """With values after its end that show if a kernel reads its last block in full."""
+    if not is_dense(tensor) or not tensor.is_contiguous() or not tensor.is_floating_point():
+        return tensor
+    storage = torch.cat([tensor.detach().view(-1), garbage((_GUARD,), tensor.dtype)])
+    return storage[:-_GUARD].view(tensor.shape).detach().requires_grad_(tensor.requires_grad)
 
 
 def repeated(tensor: torch.Tensor, dim: int) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """How close a device's values must be, for one kind of call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -37,14 +37,16 @@ class Rules:
         references: Callable[[], References],
         *,
         terms: int,
-        is_gradient: bool,
+        gradients: Sequence[torch.Tensor] = (),
     ) -> Fault | None:
-        """`dtype` is the least exact that the values have been in."""
+        """`dtype` is the least exact that the values have been in. If they are a gradient,
+        `gradients` are all of that call's, since a small one may be a difference of large terms."""
+        is_gradient = bool(gradients)
         if values.are_identical(actual, expected):
             return None
         if self.at_limits and is_gradient:  # Where it is not finite, formulas differ.
             actual = actual.where(values.comparable(expected).isfinite(), expected)
-        tolerance = self._tolerance(expected, dtype)
+        tolerance = self._tolerance(expected, dtype, gradients)
         options = {"terms": terms if self.sums else 0, "at_limits": self.at_limits}
         fault = values.difference(actual, expected, tolerance, references(), **options)  # type: ignore[arg-type]
         if fault or is_gradient or not is_inexact(expected.dtype):
@@ -52,18 +54,23 @@ class Rules:
         if self.counts_digits:
             tight = Tolerance(tolerance.rtol, self._least_gap(dtype))
             fault = values.relative_difference(actual, expected, tight, references())
-        return fault or (values.sign_difference(actual, expected) if self.keeps_signs else None)
+        return fault or (
+            values.sign_difference(actual, expected, references()) if self.keeps_signs else None
+        )
 
-    def _tolerance(self, expected: torch.Tensor, dtype: torch.dtype) -> Tolerance:
+    def _tolerance(
+        self, expected: torch.Tensor, dtype: torch.dtype, beside: Sequence[torch.Tensor]
+    ) -> Tolerance:
         rtol, atol = tolerance = self.override.for_dtype(dtype)
         if not rtol:
             return tolerance
-        sizes = values.comparable(expected).abs()
         info = torch.finfo(dtype)
         if self.least_scale is not None:
-            scale = max(_largest(sizes[sizes < _MASK_SIZE]), self.least_scale, info.tiny)
+            scale = max(_largest(expected, _MASK_SIZE), self.least_scale, info.tiny)
             return Tolerance(rtol, (2 if dtype.itemsize < 4 else 64) * info.eps * scale)
-        largest = _largest(sizes[sizes.isfinite()])
+        if not self.at_limits and self.least_share == 1:
+            return tolerance
+        largest = max(map(_largest, beside or [expected]))
         if self.at_limits:
             # An exponent near its limit multiplies the rounding of the argument by some 100.
             rtol = max(rtol, 1e-5) if dtype.itemsize >= 4 else rtol
@@ -80,5 +87,6 @@ class Rules:
         return info.tiny * (2 * info.eps if is_kept else 1)
 
 
-def _largest(sizes: torch.Tensor) -> float:
-    return float(sizes.max()) if sizes.numel() else 0
+def _largest(tensor: torch.Tensor, below: float = torch.inf) -> float:
+    sizes = values.comparable(tensor).abs()
+    return float(sizes.where(sizes < below, 0).max()) if sizes.numel() else 0

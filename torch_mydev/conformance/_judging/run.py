@@ -64,6 +64,7 @@ class Subject:
     call: Callable[[Any], object]
     # Whether the values of one of its tensors may be replaced by any others.
     is_free: Callable[[torch.Tensor], bool] = torch.Tensor.is_floating_point
+    plainer_check: Callable[[Any], object] | None = None  # To use if it fails there too.
 
 
 class Run:

@@ -81,7 +81,9 @@ def compare(run: Run, trial: Trial, rules: Rules, variant: str | None = None) ->
                     known.traits.get("dtype", rules.dtype),
                     functools.partial(references.of, name, index),
                     terms=move.largest,
-                    is_gradient=name == "gradients",
+                    gradients=[
+                        s.values for s in theirs if s.values is not None and name == "gradients"
+                    ],
                 )
                 if found:
                     raise Wrong(f"{start}{_place(index, theirs)}{found}", found)

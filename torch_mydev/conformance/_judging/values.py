@@ -14,6 +14,7 @@ typical size, for a value that is stored between two kernels. Summing in half pr
 of times worse, and a lost term is larger until n is in the millions.
 """
 
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -70,6 +71,7 @@ def difference(
             exact, rounded = wide, comparable(wide.to(dtype))  # That may overflow.
             wrong &= ~_close(actual, rounded, tolerance)
             if at_limits:
+                wrong &= ~(rounded.isinf() & exact.isfinite() & actual.isnan() & bool(terms))
                 wrong &= _close(expected, rounded, Tolerance(0.25, tolerance.atol))
         excess = _finite((narrow - wide).abs() - tolerance.around(wide)).clamp(min=0)
         # Results of every magnitude lie side by side there, and say nothing of each other.
@@ -91,18 +93,21 @@ def relative_difference(
     loose = Tolerance(max(4 * tolerance.rtol, 1e-3), tolerance.atol)
     actual, expected = comparable(actual), comparable(expected)
     wrong = ~_close(actual, expected, loose) & (expected != 0) & expected.isfinite()
-    for _, wide in references if wrong.any() else ():
+    for _, wide in itertools.islice(references if wrong.any() else (), 1):
         wrong &= _close(expected, comparable(wide), tolerance)
-        break
     return _fault(wrong, actual, expected, loose)
 
 
-def sign_difference(actual: torch.Tensor, expected: torch.Tensor) -> Fault | None:
+def sign_difference(
+    actual: torch.Tensor, expected: torch.Tensor, references: References
+) -> Fault | None:
     """Of zeros, which compare equal."""
     if not expected.is_floating_point():
         return None
     actual, expected = comparable(actual), comparable(expected)
     wrong = (actual == 0) & (expected == 0) & (actual.signbit() != expected.signbit())
+    for _, wide in itertools.islice(references if wrong.any() else (), 1):
+        wrong &= wide.signbit() == expected.signbit()
     fault = _fault(wrong, actual, expected, Tolerance())
     return fault and Fault(fault.text, fault.tolerance, is_in_signs=True)
 

@@ -29,6 +29,7 @@ from torch_mydev.conformance._judging.run import Declared, Run, first_line, verd
 from torch_mydev.conformance._results import Case
 
 _LONGEST_MESSAGE = 4000
+_SECONDS_BETWEEN_LOOKS = 0.25
 
 
 class _Reached(BaseException):
@@ -43,11 +44,16 @@ class _Worker:
         signal.alarm(0)
         self._variables = _variables_of(self._device)
         self._files: set[str] = set()
+        self._last_look: tuple[set[str], set[str]] | None = None
         self._suites: set[str] = set()
 
     def new_files(self) -> list[str]:
         """A backend may load code at any op, and a journal must know all that its results used."""
-        new = (_module_files(len(sys.modules)) | _library_files()) - self._files
+        libraries = _library_files(time.monotonic() // _SECONDS_BETWEEN_LOOKS)
+        if (modules := _module_files(len(sys.modules)), libraries) == self._last_look:
+            return []
+        self._last_look = (modules, libraries)
+        new = (modules | libraries) - self._files
         self._files |= new
         return sorted(new)
 
@@ -183,7 +189,9 @@ def _module_files(count: int) -> set[str]:
     return {file for file in files if isinstance(file, str)}
 
 
-def _library_files() -> set[str]:
+@functools.lru_cache(maxsize=1)
+def _library_files(moment: float) -> set[str]:
+    """A look takes longer than most cases do."""
     maps = Path("/proc/self/maps")
     text = os.fsdecode(maps.read_bytes()) if maps.exists() else ""
     return set(re.findall(r" r-xp [^/\n]*(/.*)", text))

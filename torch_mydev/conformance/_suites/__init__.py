@@ -5,7 +5,7 @@ import functools
 import importlib
 import warnings
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,18 +16,14 @@ from torch_mydev.conformance._judging.lacking import lacking_on
 from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._results import ANY_DTYPE, Case
 
-# Long sums fail in half precision, limits there and in int64, and alignment in narrow elements.
-_QUICK_EXTRAS = {
-    "large": ("float16",),
-    "extreme": ("float16", "int64"),
-    "layouts": ("float16", "bool"),
-}
+_MAIN_DTYPES = (torch.float32, torch.int64, torch.complex64)
 
 
 @dataclass(frozen=True)
 class Entry:
     check: Callable[[Run, Any], None]  # It gets one of the dtypes, or None if there are none.
     dtypes: Iterable[torch.dtype] | None = None
+    quick_dtypes: Iterable[torch.dtype] | None = None  # Those of them that a quick run takes.
 
 
 def cases_of(
@@ -38,8 +34,8 @@ def cases_of(
         names = _dtype_names(entry)
         if dtypes is not None:
             names = [dtype for dtype in names if dtype in (*dtypes, ANY_DTYPE)]
-        elif quick and suite not in ("models", "runtime"):
-            names = _quick_dtypes(name, names)
+        elif quick and entry.quick_dtypes is not None:
+            names = [dtype for dtype in names if getattr(torch, dtype) in entry.quick_dtypes]
         cases += [Case(suite, name, dtype) for dtype in names]
     return [case for case in cases if huge or not case.is_huge]
 
@@ -77,15 +73,17 @@ def _dtype_names(entry: Entry) -> list[str]:
     return [ANY_DTYPE] if entry.dtypes is None else sorted(map(dtype_name, set(entry.dtypes)))
 
 
-def _quick_dtypes(name: str, dtypes: list[str]) -> list[str]:
-    """float32, and others that differ from entry to entry, but not from run to run."""
-    base, _, kind = name.partition("@")
-    turn = zlib.crc32(base.encode())
-    others = [dtype for dtype in dtypes if dtype != "float32"]
-    if kind in _QUICK_EXTRAS and "float32" in dtypes:
-        others = [dtype for dtype in _QUICK_EXTRAS[kind] if dtype in dtypes]
-        return [dtype for dtype in dtypes if dtype in ("float32", *others)]
-    if kind and "float32" in dtypes:
-        return ["float32"]
-    other = others[turn % len(others)] if others else None
-    return [dtype for dtype in dtypes if dtype in ("float32", other)]
+def main_dtype(dtypes: Collection[torch.dtype]) -> torch.dtype | None:
+    """The one that gets the most samples."""
+    return next(
+        (dtype for dtype in _MAIN_DTYPES if dtype in dtypes), min(dtypes, key=str, default=None)
+    )
+
+
+def with_two_quick_dtypes(
+    name: str, check: Callable[[Run, Any], None], dtypes: Collection[torch.dtype]
+) -> Entry:
+    """float32 and one more, which differs from entry to entry, but not from run to run."""
+    others = sorted(set(dtypes) - {torch.float32}, key=str)
+    turn = zlib.crc32(name.encode()) % max(1, len(others))
+    return Entry(check, dtypes, [torch.float32, *others[turn : turn + 1]])

@@ -23,7 +23,7 @@ from torch_mydev.conformance._judging.trials import (
     compare,
     compare_non_contiguous,
 )
-from torch_mydev.conformance._suites import Entry
+from torch_mydev.conformance._suites import Entry, with_two_quick_dtypes
 from torch_mydev.conformance._suites.errors import check_error, made_for_device
 
 # The database lists these for few modules, but the CPU runs most modules in them.
@@ -36,7 +36,9 @@ def entries() -> dict[str, Entry]:
     found = {}
     for info in module_db:
         dtypes = {*info.supported_dtypes("cpu"), *_HALF}
-        found[info.name] = Entry(functools.partial(_check_module, info), dtypes)
+        found[info.name] = with_two_quick_dtypes(
+            info.name, functools.partial(_check_module, info), dtypes
+        )
         if info.module_error_inputs_func is not None:
             found[f"{info.name}@errors"] = Entry(functools.partial(_check_errors, info))
     return found

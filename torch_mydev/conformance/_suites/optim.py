@@ -16,7 +16,7 @@ from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._judging.snapshots import Anywhere
 from torch_mydev.conformance._judging.tolerances import override_in
 from torch_mydev.conformance._judging.trials import Outcomes, compare
-from torch_mydev.conformance._suites import Entry
+from torch_mydev.conformance._suites import Entry, with_two_quick_dtypes
 
 _REAL = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _COMPLEX = (torch.complex64, torch.complex128)
@@ -29,8 +29,10 @@ Sample = tuple[dict[str, Any], bool]
 
 def entries() -> dict[str, Entry]:
     return {
-        info.name: Entry(
-            functools.partial(_check, info), _REAL + (_COMPLEX if info.supports_complex else ())
+        info.name: with_two_quick_dtypes(
+            info.name,
+            functools.partial(_check, info),
+            _REAL + (_COMPLEX if info.supports_complex else ()),
         )
         for info in optim_db
     }

@@ -34,7 +34,8 @@ Program = Callable[[Mover, Around, Around], Results]
 
 
 def entries() -> dict[str, Entry]:
-    found = {}
+    found: dict[str, Entry] = {}
+    halves = [torch.bfloat16, torch.float16]
     for name, family in FAMILIES.items():
         tasks = {name: _training} | (
             {f"{name}.generation": _generation} if family.generates else {}
@@ -42,7 +43,7 @@ def entries() -> dict[str, Entry]:
         for task, prepare in tasks.items():
             check = functools.partial(_check, functools.partial(prepare, family))
             found[task] = Entry(check, [torch.float32])
-            found[f"{task}@autocast"] = Entry(check, [torch.bfloat16, torch.float16])
+            found[f"{task}@autocast"] = Entry(check, halves, [halves[len(found) // 2 % 2]])
     return found
 
 

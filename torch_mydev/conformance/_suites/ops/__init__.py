@@ -1,7 +1,7 @@
 """torch's `op_db`: its own samples, and others that are derived from them."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 from torch_mydev.conformance._inputs.layouts import layouts_for
 from torch_mydev.conformance._judging.moving import is_inexact
 from torch_mydev.conformance._judging.run import Run
-from torch_mydev.conformance._suites import Entry
+from torch_mydev.conformance._suites import Entry, main_dtype, with_two_quick_dtypes
 from torch_mydev.conformance._suites.errors import check_error, made_for_device
 from torch_mydev.conformance._suites.ops import extreme, huge, large, strided
 from torch_mydev.conformance._suites.ops.calls import OUT_KINDS, Forms, Layout, judge, rules_for
@@ -30,17 +30,25 @@ def entries() -> dict[str, Entry]:
             dtypes = op.supported_dtypes("cpu")
             if suffix in ("@jagged", "@nested"):  # The database makes these with randn.
                 dtypes = list(filter(is_inexact, dtypes))
-            found[op.full_name + suffix] = _entry(dtypes, _check_op, op, samples, suffix)
+            check = functools.partial(_check_op, op, samples, suffix)
+            found[op.full_name + suffix] = with_two_quick_dtypes(op.full_name, check, dtypes)
+            if suffix and torch.float32 in dtypes:  # Other layouts than dense are slower.
+                found[op.full_name + suffix] = Entry(check, dtypes, [torch.float32])
         if op.error_inputs_func is not None:
             found[f"{op.full_name}@errors"] = Entry(functools.partial(_check_errors, op))
         for suffix, kind in _DERIVED.items():
             if dtypes := kind.dtypes_of(op):
-                found[op.full_name + suffix] = _entry(dtypes, kind.check, op)
+                quick = [main_dtype(dtypes), *kind.quick_dtypes_of(op)]
+                check = functools.partial(kind.check, op)
+                found[op.full_name + suffix] = Entry(check, dtypes, [] if _is_thin(op) else quick)
     return found | huge.dense_entries()
 
 
-def _entry(dtypes: Any, check: Callable[..., None], *given: Any) -> Entry:
-    return Entry(functools.partial(check, *given), dtypes)
+def _is_thin(op: OpInfo) -> bool:
+    """Whether it is a thin layer over other entries, which a quick run leaves at that."""
+    is_copy = op.name.endswith("_copy") and op.name != "index_copy"
+    is_fft = op.name.startswith("fft.") and op.name.endswith(("2", "hfft", "hfftn", "shift"))
+    return is_copy or is_fft or op.name.startswith(("masked.", "signal.", "__r"))
 
 
 def _check_op(op: OpInfo, make: Samples, suffix: str, run: Run, dtype: torch.dtype) -> None:

@@ -10,7 +10,13 @@ import torch
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 from torch.testing._utils import wrapper_set_seed
 
-from torch_mydev.conformance._inputs.layouts import at_offset, garbage, transposed, with_gaps
+from torch_mydev.conformance._inputs.layouts import (
+    at_offset,
+    garbage,
+    guarded,
+    transposed,
+    with_gaps,
+)
 from torch_mydev.conformance._judging.moving import LayOut, Mover, OnCpu, is_dense
 from torch_mydev.conformance._judging.outcomes import aliasing, gradients
 from torch_mydev.conformance._judging.rules import Rules
@@ -56,6 +62,7 @@ class Forms(NamedTuple):
     in_place: bool = False  # Plainly, and in each of the layouts.
     outs: Sequence[LayOut] = ()
     also_if_random: bool = False
+    is_guarded: bool = False  # Whether each tensor is followed by values that must not be read.
 
 
 def rules_for(op: OpInfo, run: Run, dtype: torch.dtype, **others: Any) -> Rules:
@@ -71,7 +78,7 @@ def rules_for(op: OpInfo, run: Run, dtype: torch.dtype, **others: Any) -> Rules:
 def judge(op: OpInfo, sample: SampleInput, rules: Rules, forms: Forms, run: Run) -> object:
     """Returns the Kind of the plain call."""
 
-    def check(tree: Arguments) -> Kind:
+    def check(tree: Arguments, forms: Forms = forms) -> Kind:
         with not_seeding_themselves():
             return _check_sample(op, like(sample, tree), rules, forms, run)
 
@@ -79,10 +86,13 @@ def judge(op: OpInfo, sample: SampleInput, rules: Rules, forms: Forms, run: Run)
         is_value = tensor.is_floating_point() or tensor.dtype == rules.dtype != torch.int64
         return traits.is_elementwise(op) or (is_value and not traits.takes_matrices(op))
 
+    def describe_tree(tree: Arguments) -> str:
+        return describe(like(sample, tree))
+
     call = functools.partial(call_on_cpu, op)
-    return run.judge(
-        Subject(arguments(sample), check, lambda tree: describe(like(sample, tree)), call, is_free)
-    )
+    unguarded = functools.partial(check, forms=forms._replace(is_guarded=False))
+    plainer = unguarded if forms.is_guarded else None
+    return run.judge(Subject(arguments(sample), check, describe_tree, call, is_free, plainer))
 
 
 def call_on_cpu(op: OpInfo, tree: Arguments) -> Any:
@@ -110,6 +120,7 @@ def _check_sample(op: OpInfo, sample: SampleInput, rules: Rules, forms: Forms, r
 
 
 def _check_forms(op: OpInfo, sample: SampleInput, rules: Rules, forms: Forms, run: Run) -> Kind:
+    sample = transformed(sample, guarded) if forms.is_guarded else sample
     plain = functools.partial(_call, op, sample, None)
     kind = compare(run, plain, rules)
     if kind in (Kind.REFUSED, Kind.DECLARED) or (kind == Kind.RANDOM and not forms.also_if_random):

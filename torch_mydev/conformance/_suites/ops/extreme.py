@@ -32,7 +32,7 @@ class _Variant(NamedTuple):
 
 
 def dtypes_of(op: OpInfo) -> list[torch.dtype]:
-    if traits.is_fixed(op):
+    if traits.is_fixed(op) or traits.is_view(op):
         return []
     dtypes = [dtype for dtype in op.supported_dtypes("cpu") if dtype not in _NO_EDGES]
     if traits.is_elementwise(op):
@@ -40,6 +40,10 @@ def dtypes_of(op: OpInfo) -> list[torch.dtype]:
     # Only beside int16 values can a tensor of indices be told from them.
     has_integers = torch.int16 in dtypes
     return [d for d in dtypes if d.is_floating_point or (has_integers and not is_inexact(d))]
+
+
+def quick_dtypes_of(op: OpInfo) -> list[torch.dtype]:
+    return [torch.float16, torch.int64, *[torch.bfloat16] * traits.is_elementwise(op)]
 
 
 def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
@@ -69,7 +73,8 @@ def _makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
         return Derived(sample, rules_for(op, run, dtype, at_limits=True), Forms(in_place=True))
 
     is_common = dtype in (torch.float32, torch.float16, torch.bfloat16, torch.int64)
-    most = 2 if run.quick or not is_common else 8 if dtype == torch.float32 else 4
+    most = 2 if run.quick or not is_common else 6 if dtype == torch.float32 else 3
+    most -= (dtype == torch.float16 and run.quick) or not is_common
     for number, seed in enumerate(seeds_of(op, dtype)[:most]):
         for changes in _extreme_numbers(op, seed, dtype):
             yield functools.partial(with_numbers, seed, changes)

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 
-from torch_mydev.conformance._judging.trees import tensors_in
+from torch_mydev.conformance._judging.trees import leaves, tensors_in
 
 
 def invariant_of(op: OpInfo, sample: SampleInput, outcome: str) -> OpInfo | None:
@@ -48,6 +48,13 @@ def is_defined(op: OpInfo, sample: SampleInput) -> bool:
         return bool(reaches_end and (offsets.diff() >= 0).all())
     if "batch_norm" in op.name:
         return all(t.shape == sample.input.shape[1:2] for t in tensors_in(given[1:]))
+    if op.name == "native_group_norm":
+        return bool(given[0].shape[:2] == tuple(given[3:5]))
+    if "max_pool" in op.name and "dilation" in sample.kwargs:  # A window may hold only padding.
+        sides = sample.input.shape[-int(op.name.partition("pool")[2][0]) :]
+        return bool(min(sides) >= max(leaves(sample.kwargs["dilation"])))
+    if op.name == "corrcoef":  # Of a constant, it is one rounding error over another.
+        return bool(torch.atleast_1d(sample.input).diff().ne(0).any(-1).all())
     if op.name == "_softmax_backward_data":
         return bool(given[0].shape == given[1].shape)
     if op.name == "nn.functional.ctc_loss":

@@ -59,6 +59,10 @@ def dtypes_of(op: OpInfo) -> list[torch.dtype]:
     return [dtype for dtype in _SMALL_DTYPES if dtype in op.supported_dtypes("cpu")][:1]
 
 
+def quick_dtypes_of(op: OpInfo) -> list[torch.dtype]:
+    return []
+
+
 def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
     seeds = [s for s in seeds_of(op, dtype) if torch.is_tensor(s.tree[0]) and s.tree[0].numel() > 1]
     for sample in run.samples([seed.cast(seed.tree, dtype) for seed in seeds[:1]], describe):

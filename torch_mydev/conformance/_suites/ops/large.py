@@ -11,6 +11,8 @@ from torch.testing._internal.opinfo.core import OpInfo
 from torch_mydev.conformance._inputs import layouts
 from torch_mydev.conformance._inputs.axes import Axis
 from torch_mydev.conformance._judging.run import Run
+from torch_mydev.conformance._judging.trees import leaves
+from torch_mydev.conformance._suites import main_dtype
 from torch_mydev.conformance._suites.ops import traits
 from torch_mydev.conformance._suites.ops.calls import OUT_KINDS, Forms, Layout, rules_for
 from torch_mydev.conformance._suites.ops.seeds import Derived, Seed, judge_all, seeds_of
@@ -19,7 +21,7 @@ from torch_mydev.conformance._suites.ops.seeds import Derived, Seed, judge_all, 
 _RAGGED = (17, 129, 1025, 4097, 16385, 65537)
 _BETWEEN = (33, 257, 769, 2049)  # Some kernels serve only a band of sizes.
 _ALIGNED = (64, 128, 4096, 65536)  # Others serve only sizes that leave no tail.
-_PAST_A_GRID, _PAST_FLOAT32 = 2**20 + 1, 2**24 + 3
+_PAST_A_GRID, _PAST_FLOAT32 = 2**20 + 1, 2**24 + 33
 _WORK = 1 << 21
 _WIDELY_USED = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64)
 _PLAIN = Forms()
@@ -41,7 +43,12 @@ class _Plan(NamedTuple):
 
 
 def dtypes_of(op: OpInfo) -> list[torch.dtype]:
-    return [] if traits.is_fixed(op) else list(op.supported_dtypes("cpu"))
+    return [] if traits.is_fixed(op) or traits.is_view(op) else list(op.supported_dtypes("cpu"))
+
+
+def quick_dtypes_of(op: OpInfo) -> list[torch.dtype]:
+    """Long sums fail in half precision."""
+    return [] if traits.takes_matrices(op) else [torch.float16]
 
 
 def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
@@ -50,7 +57,7 @@ def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
 
     def make(plan: _Plan) -> Derived:
         sample = plan.seed.cast(plan.grow(), dtype, gradients=plan.has_gradient)
-        return Derived(sample, rules, plan.forms)
+        return Derived(sample, rules, plan.forms._replace(is_guarded=True))
 
     plans = _plans(op, seeds_of(op, dtype), dtype, run.quick)
     judge_all(op, (functools.partial(make, plan) for plan in plans), run)
@@ -60,7 +67,7 @@ def _plans(op: OpInfo, seeds: list[Seed], dtype: torch.dtype, quick: bool) -> It
     """A quick run stops early, so a sample has the same number in every run."""
     if not seeds:
         return
-    first, is_main = seeds[0], dtype == torch.float32
+    first, is_main = seeds[0], dtype == main_dtype(op.supported_dtypes("cpu"))
     yield from _together(first, _WORK // 8, _FORMS[0])
     # Another dtype has faults of its own mostly where values are summed.
     if quick and not is_main and (traits.is_elementwise(op) or first.picks):
@@ -70,9 +77,14 @@ def _plans(op: OpInfo, seeds: list[Seed], dtype: torch.dtype, quick: bool) -> It
         yield from _along(first, axis, _RAGGED)
     if not is_main and (quick or dtype not in _WIDELY_USED):
         return
+    yield from _with_equal_sides(first, _ALIGNED[0])
+    if traits.multiplies_matrices(op):
+        yield from _long_and_wide(first)
     for seed in seeds[1 : 1 if traits.is_elementwise(op) else 3]:
-        for axis in _axes(seed):
-            yield from _along(seed, axis, _RAGGED[:4])
+        # Another rank of images is another kernel, with a grid of its own for batch and channels.
+        has_own_grid = traits.takes_images(op) and len(seed.growth.axes) != len(first.growth.axes)
+        for number, axis in enumerate(_axes(seed)):
+            yield from _along(seed, axis, _RAGGED if has_own_grid and number < 2 else _RAGGED[:4])
     if not quick:
         yield from _at_other_sizes(seeds[: 2 if traits.is_elementwise(op) else 3])
     if not quick and is_main:
@@ -87,7 +99,8 @@ def _at_other_sizes(seeds: list[Seed]) -> Iterator[_Plan]:
             yield from _along(seeds[0], axis, (length,), next(forms))
     for seed in seeds[1:]:
         yield from _together(seed, _WORK // 8, next(forms))
-    yield from _long_and_wide(seeds[0])
+    if not traits.multiplies_matrices(seeds[0].op):
+        yield from _long_and_wide(seeds[0])
 
 
 def _in_depth(seeds: list[Seed]) -> Iterator[_Plan]:
@@ -99,6 +112,8 @@ def _in_depth(seeds: list[Seed]) -> Iterator[_Plan]:
             yield from _along(first, axis, (length,), next(forms))
         yield from _along(first, axis, (2**17 + 1, _PAST_A_GRID), work=4 * _WORK)
     yield from _in_pairs(first)
+    for seed in seeds[:4]:
+        yield from _with_equal_sides(seed, _ALIGNED[1])
     for number, seed in enumerate(seeds[1:], 1):
         if number >= 3:
             yield from _together(seed, _WORK // 8, next(forms))
@@ -156,6 +171,14 @@ def _free_axes(seed: Seed) -> list[Axis]:
     return found
 
 
+def _with_equal_sides(seed: Seed, length: int) -> Iterator[_Plan]:
+    """Some kernels are only for square images, or for keys as wide as the values."""
+    *others, last = _free_axes(seed) or [None]
+    equal = [axis for axis in others if last and axis.size == last.size][-1:]
+    if last and equal and seed.growth.fits(last, length, _WORK // 4, ((equal[0], length),)):
+        yield _Plan(seed, functools.partial(seed.growth.along, {last: length, equal[0]: length}))
+
+
 def _in_pairs(seed: Seed) -> Iterator[_Plan]:
     """With many axes, none gets long when all grow at once."""
     axes = _free_axes(seed)[:5]
@@ -182,11 +205,14 @@ def _past_float32(seeds: list[Seed]) -> Iterator[_Plan]:
     """An index or a count that is kept in float32 is exact up to 2^24."""
     seed = seeds[0]
     if traits.counts(seed.op):
-        seed = next((seed for seed in seeds if len(seed.growth.axes) == 2), seed)
+        along_first = next((s for s in seeds if len(s.growth.axes) > 1 and _names_dim_0(s)), seed)
+        for one, place in ((seed, 0), (along_first, -1)):
+            many = functools.partial(one.growth.along, {one.growth.axes[place]: 2**23 + 1})
+            yield _Plan(one, many, has_gradient=False)
         *others, last = seed.growth.axes
-        for axis in (*others[:1], last):
-            yield _Plan(
-                seed, functools.partial(seed.growth.along, {axis: 2**23 + 1}), _PLAIN, False
-            )
         lengths = {last: _PAST_FLOAT32} | dict.fromkeys(others, 1)
         yield _Plan(seed, functools.partial(seed.growth.along, lengths), has_gradient=False)
+
+
+def _names_dim_0(seed: Seed) -> bool:
+    return any(type(leaf) is int and leaf == 0 for leaf in leaves(seed.tree))

@@ -103,7 +103,8 @@ def judge_all(op: OpInfo, makers: Iterator[Maker], run: Run) -> None:
     run.why_nothing_compared = "no sample can be derived from its own"
     for sample, rules, forms in run.derived(makers, lambda made: describe(made.sample)):
         if is_defined(op, sample):
-            random += judge(op, sample, rules, forms, run) == Kind.RANDOM
+            kind = judge(op, sample, rules, forms, run)
+            random += kind == Kind.RANDOM and (forms.also_if_random or not forms.outs)
         if random == _MOST_RANDOM[run.quick]:
             return  # Judging a distribution takes dozens of calls.
 

@@ -14,6 +14,7 @@ from torch_mydev.conformance._inputs.layouts import at_offset
 from torch_mydev.conformance._judging.moving import OnCpu
 from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._judging.trees import tensors_in
+from torch_mydev.conformance._suites import main_dtype
 from torch_mydev.conformance._suites.ops import traits
 from torch_mydev.conformance._suites.ops.calls import STRIDED_OUT_KINDS, Forms, Layout, rules_for
 from torch_mydev.conformance._suites.ops.samples import Arguments
@@ -29,6 +30,10 @@ def dtypes_of(op: OpInfo) -> list[torch.dtype]:
     if op.is_factory_function or traits.is_fixed(op):
         return []
     return list(op.supported_dtypes("cpu"))
+
+
+def quick_dtypes_of(op: OpInfo) -> list[torch.dtype]:
+    return [torch.float16, torch.bool]
 
 
 def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
@@ -49,7 +54,7 @@ def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
             offsets = Forms([Layout(at_offset)], True, STRIDED_OUT_KINDS[:1])
             yield functools.partial(make, seed, seed.moderate, offsets)
         most = 0 if run.quick or dtype not in _WIDELY_USED else 2
-        if dtype == torch.float32:
+        if dtype == main_dtype(op.supported_dtypes("cpu")):
             most = 1 if run.quick else 6
         for number, seed in enumerate(seeds[:most]):
             for given in _variants(op, seed, number):
@@ -88,12 +93,15 @@ def _variants(op: OpInfo, seed: Seed, number: int) -> Iterator[tuple[Any, ...]]:
     # One operand at a time, along its first dimension and its last in turn.
     sizes = Sizes(tree)
     values = [n for n, x in enumerate(sizes.leaves) if torch.is_tensor(x) and x.dim()]
+    if "batch_norm" in op.name or "instance_norm" in op.name:  # They write to the others.
+        values = values[:1]
     for turn, leaf in enumerate(values[:3]):
         tensor = sizes.leaves[leaf]
         for dim in (0, -1) if turn == 0 and tensor.dim() > 1 else (-((turn + number) % 2),):
             if not traits.takes_matrices(op) or (tensor.dim() > 2 and dim == 0):
                 repeated = sizes.replaced({leaf: layouts.repeated(tensor, dim)})
-                yield repeated, Forms([Layout(layouts.expanded)], turn > 0)
+                only = Layout(layouts.expanded, of_others=len(values) > 1 or len(tensors) == 1)
+                yield repeated, Forms([only], turn > 0)
 
     takes_a_number = getattr(op, "supports_rhs_python_scalar", False)
     if (takes_a_number or op.name in _TAKE_A_CPU_VALUE) and torch.is_tensor([0, *tree[1]][-1]):

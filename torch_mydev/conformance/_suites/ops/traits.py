@@ -27,6 +27,14 @@ _MATRICES = _names(r"""
     cholesky.* geqrf lu lu_.* qr ormqr svd.* pca_lowrank pinverse logdet triangular_solve matrix_exp
 """)
 _SLIDING = _names(r"conv.* .*pool.* unfold.* i?stft local_response_norm")
+_ALSO_ON_IMAGES = _names("pad interpolate upsample.* grid_sample .*_norm")
+_PRODUCTS = _names("mm bmm addmm baddbmm addbmm mv addmv linear")
+# No kernel runs forward, whatever the sizes and the values.
+_VIEWS = _names(r"""
+    atleast_.d broadcast_(to|tensors) (unsafe_)?(chunk|split) [hvd]split tensor_split split_with_sizes
+    expand_as view_as(_real|_complex)? reshape_as m?[TH] t movedim unflatten (un)?squeeze meshgrid
+    linalg\.diagonal unbind real imag positive resolve_(conj|neg)
+""")
 _FILLS = {
     Fill.MATRICES: _MATRICES,
     Fill.FACTORS: _names(r"prod cumprod linalg\.vander"),
@@ -94,6 +102,18 @@ def is_quadratic(op: OpInfo) -> bool:
 
 def counts(op: OpInfo) -> bool:
     return _is(_COUNTING, op) and not is_elementwise(op)
+
+
+def is_view(op: OpInfo) -> bool:
+    return _is(_VIEWS, op)
+
+
+def multiplies_matrices(op: OpInfo) -> bool:
+    return _is(_PRODUCTS, op)
+
+
+def takes_images(op: OpInfo) -> bool:
+    return slides(op) or _is(_ALSO_ON_IMAGES, op)
 
 
 def is_fixed(op: OpInfo) -> bool:

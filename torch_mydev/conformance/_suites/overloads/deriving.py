@@ -104,7 +104,11 @@ def _adapted(op: Op, donor: Recorded) -> Iterator[Arguments]:
 def _converted(value: Any, kind: str) -> Any:
     if isinstance(value, torch.Generator):
         value = None
-    if value is _MISSING or kind == "Storage" or (value is None and not kind.startswith("Optional[")):
+    if (
+        value is _MISSING
+        or kind == "Storage"
+        or (value is None and not kind.startswith("Optional["))
+    ):
         return _MISSING
     kind = re.sub(r"^Optional\[(.*)\]$", r"\1", kind)
     is_list = isinstance(value, list | tuple)
