@@ -44,8 +44,11 @@ class Axis:
     def is_window(self) -> bool:
         """Whether one place is a part of another, as a kernel is of an image."""
         factors = [factor for _, factor in self.factors]
-        has_integer = any(place.dim is None for place in self.places)
-        return len(set(factors)) > 1 and (has_integer or min(factors) > 1)
+        return len(set(factors)) > 1 and (self.has_integer or min(factors) > 1)
+
+    @property
+    def has_integer(self) -> bool:
+        return any(place.dim is None for place in self.places)
 
     def size_for(self, length: int) -> int:
         """At which its shortest place has at least that length."""
@@ -129,8 +132,7 @@ class Sizes:
             yield [pivot, *(place for place in places if place in dims)]
             yield places
         # A kernel or a count may grow only as far as its input does.
-        if size > 1 or pivot.dim is not None:
-            yield from ([pivot, other] for other in dims[:_MOST_PARTNERS] if self.at[other] > size)
+        yield from ([pivot, other] for other in dims[:_MOST_PARTNERS] if self.at[other] > size)
         if pivot.dim is not None:
             yield aligned
         if pivot.dim is None and size > 1:

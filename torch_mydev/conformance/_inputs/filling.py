@@ -78,7 +78,9 @@ def _survey(tensor: torch.Tensor) -> _Survey:
     values = tensor.flatten().float()
     finite = values[values.isfinite()]
     low, high = map(float, finite.aminmax()) if finite.numel() else (0, 0)
-    if low == high and low not in (-1, 0, 1):
+    if low == high == 0:  # Zeros alone would hide most faults.
+        values = finite = torch.tensor([0.0, 1.0])
+    elif low == high and low not in (-1, 1):
         low, high = sorted((low / 2, high))
     is_whole, has_zero = not tensor.is_floating_point(), 0 in finite
     rows = torch.atleast_1d(tensor).float()

@@ -1,5 +1,6 @@
 """A call at larger sizes, as far as a budget of work allows."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -52,10 +53,18 @@ class Growth:
         sizes = {axis: axis.size_for(length) for axis, length in lengths.items()}
         first = next(iter(sizes))
         is_roomy = self._sizes.elements(sizes) <= _ROOMY and not self.is_square(first)
+        is_roomy &= not first.has_integer or max(lengths.values()) < 300
         return self._resized({**({} if is_roomy else self._slim(first)), **sizes})
 
     def fits(self, axis: Axis, length: int, budget: int, beside: Lengths = ()) -> bool:
         return self._work_along(axis, beside)(axis.size_for(length)) <= budget
+
+    @functools.cached_property
+    def kernels(self) -> int:
+        """How many ops that are no views the call is made of."""
+        with contextlib.suppress(Exception), _Counter() as counter:
+            self._call(self.tree)
+        return counter.kernels
 
     def thinnest(self, axes: Iterable[Axis]) -> Any:
         """With a size of 1 on as many of these as the op allows."""
@@ -81,9 +90,9 @@ class Growth:
             last = work
         return side
 
-    def together(self, length: int, *, ragged: bool = True) -> Any:
+    def together(self, length: int, *, ragged: bool = True, but: Lengths = ()) -> Any:
         """If ragged, no two axes are equal, so that a kernel that mixes them up shows it."""
-        return self._resized(self._sizes_together(length, ragged))
+        return self._resized(self._sizes_together(length, ragged) | dict(but))
 
     def _sizes_together(self, length: int, ragged: bool = True) -> dict[Axis, int]:
         sizes: dict[Axis, int] = {}
@@ -130,7 +139,10 @@ class Growth:
         return lambda n: wc + slope * (n - c) + (bend * (n - b) * (n - c) if bend > 0.2 else 0)
 
     def _probe(self, axis: Axis) -> int:
-        least = axis.size_for(max(self._sizes.at[place] for place in axis.places) + 1)
+        # An integer may be bound by any other size, as the k of topk is.
+        places = self._sizes.at if axis.has_integer else axis.places
+        least = axis.size_for(min(100, max(self._sizes.at[place] for place in places)) + 1)
+        least = max(least, axis.size + 1)
         return next((prime for prime in _PRIMES if prime >= least), least)
 
     def _resized(self, sizes: Mapping[Axis, int]) -> Any:
@@ -164,7 +176,7 @@ class _Counter(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.work = 0
+        self.work = self.kernels = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -173,5 +185,6 @@ class _Counter(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         results = op(*args, **kwargs or {})
         is_new = isinstance(results, torch.Tensor) and not op.is_view
+        self.kernels += not op.is_view and op is not torch.ops.aten._to_copy.default
         self.work += _WORK_PER_OP + (results.numel() if is_new else 0)
         return results

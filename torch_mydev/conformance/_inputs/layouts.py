@@ -84,13 +84,18 @@ def repeated(tensor: torch.Tensor, dim: int) -> torch.Tensor:
 
 def expanded(tensor: torch.Tensor) -> torch.Tensor:
     """With a stride of 0 on each dimension along which its values repeat."""
-    if not is_dense(tensor) or not tensor.numel():
+    if not is_dense(tensor) or not tensor.dim() or not tensor.numel():
         return tensor
     once = tensor.detach()
     for dim in range(tensor.dim()):
         if torch.equal(once, once.narrow(dim, 0, 1).expand(once.shape)):
             once = once.narrow(dim, 0, 1)
     return at_offset(once.contiguous()).expand(tensor.shape).requires_grad_(tensor.requires_grad)
+
+
+def one_for_all(tensor: torch.Tensor) -> torch.Tensor:
+    """Other values: one number with strides of 0, as the gradient of a sum is."""
+    return at_offset(torch.tensor(1.5).to(tensor.dtype)).expand(tensor.shape)
 
 
 def garbage(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

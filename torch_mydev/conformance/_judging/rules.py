@@ -26,6 +26,7 @@ class Rules:
     least_share: float = 1
     at_limits: bool = False  # The inputs are extreme, so the CPU may be wrong too.
     counts_digits: bool = False  # Of each element, however small.
+    is_exact: bool = False  # In its values, though not in its gradients.
     keeps_denormals: bool = False
     keeps_signs: bool = False  # Of zeros.
 
@@ -47,6 +48,13 @@ class Rules:
         if self.at_limits and is_gradient:  # Where it is not finite, formulas differ.
             actual = actual.where(values.comparable(expected).isfinite(), expected)
         tolerance = self._tolerance(expected, dtype, gradients)
+        if self.is_exact and not is_gradient and is_inexact(dtype):
+            if fault := values.difference(actual, expected, Tolerance(0, self._least_gap(dtype))):
+                return fault
+        if self.sums and is_gradient and is_inexact(dtype):
+            tolerance = Tolerance(
+                tolerance.rtol, tolerance.atol + _residue(expected, gradients, terms)
+            )
         options = {"terms": terms if self.sums else 0, "at_limits": self.at_limits}
         fault = values.difference(actual, expected, tolerance, references(), **options)  # type: ignore[arg-type]
         if fault or is_gradient or not is_inexact(expected.dtype):
@@ -85,6 +93,14 @@ class Rules:
         info = torch.finfo(dtype)
         is_kept = self.keeps_denormals or dtype in (torch.float16, torch.complex32)
         return info.tiny * (2 * info.eps if is_kept else 1)
+
+
+def _residue(gradient: torch.Tensor, all_of_them: Sequence[torch.Tensor], terms: int) -> float:
+    """Some gradients are zero in theory for all inputs, as that of the keys' bias is. They are
+    what is left of terms as large as the others."""
+    rounding = max(torch.finfo(gradient.dtype).eps, torch.finfo(torch.float32).eps * terms**0.5)
+    residue = rounding * max(map(_largest, all_of_them))
+    return residue if gradient.itemsize < 8 and _largest(gradient) < residue else 0
 
 
 def _largest(tensor: torch.Tensor, below: float = torch.inf) -> float:

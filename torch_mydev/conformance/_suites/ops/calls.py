@@ -14,6 +14,7 @@ from torch_mydev.conformance._inputs.layouts import (
     at_offset,
     garbage,
     guarded,
+    one_for_all,
     transposed,
     with_gaps,
 )
@@ -62,6 +63,7 @@ class Forms(NamedTuple):
     in_place: bool = False  # Plainly, and in each of the layouts.
     outs: Sequence[LayOut] = ()
     also_if_random: bool = False
+    summed: bool = False  # With the gradient that a sum of its results hands back.
     is_guarded: bool = False  # Whether each tensor is followed by values that must not be read.
 
 
@@ -70,6 +72,7 @@ def rules_for(op: OpInfo, run: Run, dtype: torch.dtype, **others: Any) -> Rules:
         dtype,
         override_in(op.decorators, run.device.type, dtype),
         values_are_undefined=op.has_nondeterministic_output,
+        is_exact=traits.is_exact(op),
         sums=not traits.is_elementwise(op),
         **others,
     )
@@ -138,6 +141,12 @@ def _check_forms(op: OpInfo, sample: SampleInput, rules: Rules, forms: Forms, ru
         if in_place and not _overlaps_itself((strided := layout(constant)).input):
             trial = functools.partial(_call_in_place, op, strided)
             compare_non_contiguous(run, trial, in_place, rules, "in-place")
+    if (
+        forms.summed
+        and kind != Kind.RANDOM
+        and any(t.requires_grad for t in tensors_in(arguments(sample)))
+    ):
+        compare(run, functools.partial(_call, op, sample, one_for_all), rules, "zero strides")
     if in_place:
         compare(run, in_place, rules, "in-place")
     for make_out in forms.outs[-(most or 0) :] if op.supports_out else []:

@@ -9,11 +9,11 @@ import torch
 from torch.testing._internal.opinfo.core import OpInfo
 
 from torch_mydev.conformance._inputs import extremes
-from torch_mydev.conformance._inputs.axes import Sizes
+from torch_mydev.conformance._inputs.axes import Axis, Place, Sizes
 from torch_mydev.conformance._inputs.extremes import Change, around, drawn_from, holding, scaled_to
 from torch_mydev.conformance._judging.moving import is_inexact
 from torch_mydev.conformance._judging.run import Run
-from torch_mydev.conformance._judging.trees import tensors_in
+from torch_mydev.conformance._judging.trees import leaves, tensors_in
 from torch_mydev.conformance._suites.ops import elementwise, traits
 from torch_mydev.conformance._suites.ops.calls import Forms, call_on_cpu, rules_for
 from torch_mydev.conformance._suites.ops.samples import Arguments, arguments, like
@@ -43,7 +43,11 @@ def dtypes_of(op: OpInfo) -> list[torch.dtype]:
 
 
 def quick_dtypes_of(op: OpInfo) -> list[torch.dtype]:
-    return [torch.float16, torch.int64, *[torch.bfloat16] * traits.is_elementwise(op)]
+    return [
+        torch.float16,
+        torch.int64,
+        *[torch.bfloat16, torch.complex64] * traits.is_elementwise(op),
+    ]
 
 
 def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
@@ -64,6 +68,8 @@ def _makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
             )
             for n in values[variant.operands]
         }
+        for edges in {{"searchsorted": 0, "bucketize": 1}.get(op.name)} & set(changes):
+            changes[edges] = changes[edges].sort().values
         rules = rules_for(op, run, dtype, at_limits=True, least_share=variant.least_share)
         first, args, kwargs = sizes.replaced(changes)
         return Derived(like(sample, (first, args, {**kwargs, **variant.options})), rules)
@@ -73,8 +79,7 @@ def _makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
         return Derived(sample, rules_for(op, run, dtype, at_limits=True), Forms(in_place=True))
 
     is_common = dtype in (torch.float32, torch.float16, torch.bfloat16, torch.int64)
-    most = 2 if run.quick or not is_common else 6 if dtype == torch.float32 else 3
-    most -= (dtype == torch.float16 and run.quick) or not is_common
+    most = (3 if dtype == torch.float32 else 2 if is_common else 1) * (1 if run.quick else 2)
     for number, seed in enumerate(seeds_of(op, dtype)[:most]):
         for changes in _extreme_numbers(op, seed, dtype):
             yield functools.partial(with_numbers, seed, changes)
@@ -84,12 +89,23 @@ def _makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
         variants = _floats if dtype.is_floating_point else _integers
         for variant in variants(op, seed, dtype, operands):
             yield functools.partial(make, seed, seed.moderate, variant)
-        if number < 2 and seed.picks and not traits.is_quadratic(op):
-            for axis in seed.growth.axes:
+        if number < 2 and (seed.picks or operands == 1) and not traits.is_quadratic(op):
+            for axis in _working_axes(seed):
                 if seed.growth.fits(axis, _LONG_ROW, 1 << 17):
                     long = seed.growth.along({axis: _LONG_ROW})
-                    for variant in _in_long_rows(op, dtype):
+                    for variant in _in_long_rows(op, seed, dtype):
                         yield functools.partial(make, seed, long, variant)
+        if run.quick and seed.is_composite:
+            return
+
+
+def _working_axes(seed: Seed) -> list[Axis]:
+    """The last, and any that an argument may name as its dimension."""
+    first = seed.tree[0]
+    rank = first.dim() if torch.is_tensor(first) else 0
+    dims = [n for n in [-1, *leaves(seed.tree)] if type(n) is int and -rank <= n < rank]
+    places = {Place(0, dim % rank) for dim in dims}
+    return [axis for axis in seed.growth.axes if axis.places & places and not axis.is_window]
 
 
 def _floats(op: OpInfo, seed: Seed, dtype: torch.dtype, operands: int) -> Iterator[_Variant]:
@@ -131,10 +147,13 @@ def _integers(op: OpInfo, seed: Seed, dtype: torch.dtype, operands: int) -> Iter
     yield _Variant(drawn_from(torch.tensor([info.min, info.min + 1], dtype=dtype)))
 
 
-def _in_long_rows(op: OpInfo, dtype: torch.dtype) -> Iterator[_Variant]:
-    yield _Variant(drawn_from(torch.arange(3)))
+def _in_long_rows(op: OpInfo, seed: Seed, dtype: torch.dtype) -> Iterator[_Variant]:
+    if seed.picks:
+        yield _Variant(drawn_from(torch.arange(3)))
     if dtype.is_floating_point and not traits.smears(op):
         yield _Variant(holding(math.nan, at=0.9))
+        yield _Variant(extremes.starting_with(-math.inf))
+        yield _Variant(around(1000, 8))
 
 
 def _extreme_numbers(op: OpInfo, seed: Seed, dtype: torch.dtype) -> Iterator[dict[int, Any]]:

@@ -47,7 +47,8 @@ def is_defined(op: OpInfo, sample: SampleInput) -> bool:
         reaches_end = not sample.kwargs.get("include_last_offset") or offsets[-1] == len(indices[0])
         return bool(reaches_end and (offsets.diff() >= 0).all())
     if "batch_norm" in op.name:
-        return all(t.shape == sample.input.shape[1:2] for t in tensors_in(given[1:]))
+        has_spread = sample.input.dim() > 1 and sample.input.numel() > sample.input.shape[1]
+        return has_spread and all(t.shape == sample.input.shape[1:2] for t in tensors_in(given[1:]))
     if op.name == "native_group_norm":
         return bool(given[0].shape[:2] == tuple(given[3:5]))
     if "max_pool" in op.name and "dilation" in sample.kwargs:  # A window may hold only padding.

@@ -11,7 +11,7 @@ from torch.testing._internal.opinfo.core import OpInfo
 from torch_mydev.conformance._inputs import layouts
 from torch_mydev.conformance._inputs.axes import Axis
 from torch_mydev.conformance._judging.run import Run
-from torch_mydev.conformance._judging.trees import leaves
+from torch_mydev.conformance._judging.trees import leaves, tensors_in
 from torch_mydev.conformance._suites import main_dtype
 from torch_mydev.conformance._suites.ops import traits
 from torch_mydev.conformance._suites.ops.calls import OUT_KINDS, Forms, Layout, rules_for
@@ -68,27 +68,40 @@ def _plans(op: OpInfo, seeds: list[Seed], dtype: torch.dtype, quick: bool) -> It
     if not seeds:
         return
     first, is_main = seeds[0], dtype == main_dtype(op.supported_dtypes("cpu"))
+    is_elementwise = traits.is_elementwise(op)
     yield from _together(first, _WORK // 8, _FORMS[0])
     # Another dtype has faults of its own mostly where values are summed.
-    if quick and not is_main and (traits.is_elementwise(op) or first.picks):
+    if quick and not is_main and (is_elementwise or first.picks or first.is_composite):
         return
     # A fault that starts at some size mostly stays, so the longest come first.
     for axis in _axes(first):
-        yield from _along(first, axis, _RAGGED)
-    if not is_main and (quick or dtype not in _WIDELY_USED):
+        yield from _along(first, axis, _RAGGED, _FORMS[1] if is_elementwise else _PLAIN)
+    if (quick and first.is_composite) or (not is_main and dtype not in _WIDELY_USED):
         return
-    yield from _with_equal_sides(first, _ALIGNED[0])
+    others = seeds[1 : 2 if is_elementwise else 5]
+    for seed in others[:1]:
+        yield from _with_other_options(seed, first)
+    if quick and not is_main:
+        return
+    yield from _last_two(first, 64, 64)
+    yield from _last_two(first, 131, 129)
+    yield from _long_list(first)
     if traits.multiplies_matrices(op):
         yield from _long_and_wide(first)
-    for seed in seeds[1 : 1 if traits.is_elementwise(op) else 3]:
-        # Another rank of images is another kernel, with a grid of its own for batch and channels.
-        has_own_grid = traits.takes_images(op) and len(seed.growth.axes) != len(first.growth.axes)
-        for number, axis in enumerate(_axes(seed)):
-            yield from _along(seed, axis, _RAGGED if has_own_grid and number < 2 else _RAGGED[:4])
+    for seed in others[1:]:
+        yield from _with_other_options(seed, first)
     if not quick:
-        yield from _at_other_sizes(seeds[: 2 if traits.is_elementwise(op) else 3])
+        yield from _at_other_sizes(seeds[: 2 if is_elementwise else 3])
     if not quick and is_main:
-        yield from _in_depth(seeds)
+        yield from _in_depth(seeds[:3] if is_elementwise else seeds)
+
+
+def _with_other_options(seed: Seed, first: Seed) -> Iterator[_Plan]:
+    # Another rank of images is another kernel, with a grid of its own for batch and channels.
+    has_own_grid = traits.takes_images(seed.op) and len(_axes(seed)) != len(_axes(first))
+    for number, axis in enumerate(_axes(seed)[:4]):
+        yield from _along(seed, axis, _RAGGED if has_own_grid and number < 2 else _RAGGED[:4])
+    yield from _last_two(seed, 131, 129)
 
 
 def _at_other_sizes(seeds: list[Seed]) -> Iterator[_Plan]:
@@ -113,12 +126,13 @@ def _in_depth(seeds: list[Seed]) -> Iterator[_Plan]:
         yield from _along(first, axis, (2**17 + 1, _PAST_A_GRID), work=4 * _WORK)
     yield from _in_pairs(first)
     for seed in seeds[:4]:
-        yield from _with_equal_sides(seed, _ALIGNED[1])
+        yield from _last_two(seed, _ALIGNED[1], _ALIGNED[1])
     for number, seed in enumerate(seeds[1:], 1):
         if number >= 3:
             yield from _together(seed, _WORK // 8, next(forms))
         for axis in _axes(seed):
-            yield from _along(seed, axis, _RAGGED if number < 3 else _RAGGED[:4], next(forms))
+            is_long = number < 3 or (axis in _axes(seed)[:2] and traits.takes_images(seed.op))
+            yield from _along(seed, axis, _RAGGED if is_long else _RAGGED[:4], next(forms))
     yield from _past_float32(seeds)
 
 
@@ -148,7 +162,7 @@ def _longest(seed: Seed, axis: Axis) -> int:
         return _RAGGED[-1] if seed.tree[0].dim() > 2 else _RAGGED[3]
     if traits.takes_matrices(seed.op) or traits.is_quadratic(seed.op):
         return _RAGGED[1 if seed.growth.is_square(axis) else 3]
-    return _PAST_FLOAT32
+    return _RAGGED[3] if axis.has_integer and traits.takes_images(seed.op) else _PAST_FLOAT32
 
 
 def _is_kernel(seed: Seed, axis: Axis) -> bool:
@@ -171,12 +185,22 @@ def _free_axes(seed: Seed) -> list[Axis]:
     return found
 
 
-def _with_equal_sides(seed: Seed, length: int) -> Iterator[_Plan]:
-    """Some kernels are only for square images, or for keys as wide as the values."""
-    *others, last = _free_axes(seed) or [None]
-    equal = [axis for axis in others if last and axis.size == last.size][-1:]
-    if last and equal and seed.growth.fits(last, length, _WORK // 4, ((equal[0], length),)):
-        yield _Plan(seed, functools.partial(seed.growth.along, {last: length, equal[0]: length}))
+def _last_two(seed: Seed, rows: int, columns: int) -> Iterator[_Plan]:
+    """Some kernels are for tiles, some only for squares, or for keys as wide as the values."""
+    axes = _free_axes(seed)
+    axes = [axis for axis in axes if not axis.has_integer or not tensors_in(seed.tree)]
+    if rows == columns and axes:
+        axes = [axis for axis in axes if axis.size == axes[-1].size]
+    if len(axes) > 1 and seed.growth.fits(axes[-1], columns, _WORK // 4, ((axes[-2], rows),)):
+        yield _Plan(seed, functools.partial(seed.growth.along, {axes[-1]: columns, axes[-2]: rows}))
+
+
+def _long_list(seed: Seed) -> Iterator[_Plan]:
+    """A kernel takes only so many addresses at once."""
+    tensors, args, kwargs = seed.tree
+    if traits.joins(seed.op):
+        many = [tensors[n % len(tensors)].detach().roll(n) for n in range(131)]
+        yield _Plan(seed, lambda: (many, args, kwargs))
 
 
 def _in_pairs(seed: Seed) -> Iterator[_Plan]:

@@ -4,6 +4,7 @@ They are made in one dtype for all of its kind, and cast last. So the search for
 once, and an int64 tensor is known to hold indices, since the values are int16.
 """
 
+import contextlib
 import functools
 import itertools
 from collections.abc import Callable, Iterator
@@ -27,7 +28,8 @@ from torch_mydev.conformance._suites.ops.freedoms import is_defined
 from torch_mydev.conformance._suites.ops.samples import Arguments, arguments, describe, like, own
 
 _BY_NAME = {op.full_name: op for op in op_db}
-_MOST_CONSIDERED, _MOST_SEEDS = 200, 8
+_MOST_CONSIDERED, _MOST_SEEDS = 300, 10
+_RANDOM_BY_DEFAULT = ("dropout", "_like", "multi_head_attention_forward")
 _MOST_RANDOM = {True: 1, False: 3}  # Samples of a case, by whether the run is quick.
 _LARGEST_SEED, _MODERATE_WORK = 1 << 16, 1 << 15
 
@@ -48,8 +50,16 @@ class Seed:
     @functools.cached_property
     def moderate(self) -> Arguments:
         """With several rows that are longer than a vector, if it can grow."""
-        side = self.growth.side_for(_MODERATE_WORK, 17 if traits.takes_matrices(self.op) else 65)
-        return self.growth.together(side) if side else self.tree
+        return self.growth.together(self.side) if self.side else self.tree
+
+    @functools.cached_property
+    def side(self) -> int | None:
+        return self.growth.side_for(_MODERATE_WORK, 17 if traits.takes_matrices(self.op) else 65)
+
+    @property
+    def is_composite(self) -> bool:
+        """Then other entries test its kernels, and a quick run spends less on it."""
+        return self.growth.kernels > 3 and "attention" not in self.op.name
 
     @functools.cached_property
     def picks(self) -> bool:
@@ -123,10 +133,24 @@ def _seeds(name: str, dtype: torch.dtype) -> list[Seed]:
         pass
     steady = [sample for sample in samples if _is_steady(sample)] or samples
     chosen = itertools.islice(varied(list(map(arguments, steady))), _MOST_SEEDS)
-    return [Seed(op, steady[number], dtype) for number in chosen]
+    seeds = [Seed(op, steady[number], dtype) for number in chosen]
+    return [*seeds[:1], *_with_defaults(op, steady, dtype), *seeds[1:]]
+
+
+def _with_defaults(op: OpInfo, samples: list[SampleInput], dtype: torch.dtype) -> list[Seed]:
+    """Samples like to set options, and programs to leave them, and to pass matrices."""
+    fit = [s for s in samples if torch.is_tensor(s.input) and s.input.numel() > 1 and s.kwargs]
+    for sample in sorted(fit, key=lambda s: (abs(s.input.dim() - 2.1), len(s.args)))[:1]:
+        tree = (sample.input, sample.args, {})
+        with contextlib.suppress(Exception):
+            if tensors_in(call_on_cpu(op, tree)) and not op.name.endswith(_RANDOM_BY_DEFAULT):
+                return [Seed(op, like(sample, tree), dtype)]
+    return []
 
 
 def _is_steady(sample: SampleInput) -> bool:
     """Attention is worth more without dropout, and a norm without the NaN of a negative eps."""
     rate = sample.args[10] if len(sample.args) > 10 else sample.kwargs.get("dropout_p")
+    if sample.kwargs.get("sorter") is not None:  # It fits only the values that it comes with.
+        return False
     return not (isinstance(rate, float) and rate > 0) and (sample.kwargs.get("eps") or 0) >= 0

@@ -1,12 +1,13 @@
 """`op@layouts`: storage offsets with other strides, zero strides, and 0-d operands on the CPU."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.testing._internal.opinfo.core import OpInfo
+from torch.testing._internal.opinfo.core import BinaryUfuncInfo, OpInfo
 
 from torch_mydev.conformance._inputs import layouts
 from torch_mydev.conformance._inputs.axes import Place, Sizes
@@ -53,20 +54,21 @@ def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
             # Narrow elements are misaligned there, so every dtype gets this.
             offsets = Forms([Layout(at_offset)], True, STRIDED_OUT_KINDS[:1])
             yield functools.partial(make, seed, seed.moderate, offsets)
-        most = 0 if run.quick or dtype not in _WIDELY_USED else 2
-        if dtype == main_dtype(op.supported_dtypes("cpu")):
-            most = 1 if run.quick else 6
-        for number, seed in enumerate(seeds[:most]):
-            for given in _variants(op, seed, number):
-                yield functools.partial(make, seed, *given)
+        is_main = dtype == main_dtype(op.supported_dtypes("cpu"))
+        if is_main or (not run.quick and dtype in _WIDELY_USED):
+            for number, seed in enumerate(seeds[: (3 if run.quick else 8) if is_main else 2]):
+                for given in _variants(op, seed, number):
+                    yield functools.partial(make, seed, *given)
+                if run.quick and (seed.is_composite or traits.is_elementwise(op)):
+                    return
 
     judge_all(op, makers(), run)
 
 
 def _variants(op: OpInfo, seed: Seed, number: int) -> Iterator[tuple[Any, ...]]:
+    """Of the arguments of `make`. The first seed gets them all."""
     tree = seed.moderate
-    tensors = tensors_in(tree)
-    if not tensors:
+    if not (tensors := tensors_in(tree)):
         return
     rank = max(tensor.dim() for tensor in tensors)
     chosen = [Layout(_reordered, of_others=False), Layout(layouts.with_padded_rows)][
@@ -74,40 +76,59 @@ def _variants(op: OpInfo, seed: Seed, number: int) -> Iterator[tuple[Any, ...]]:
     ]
     chosen += [Layout(_reordered, of_first=False)] * (len(tensors) > 1)
     chosen += [Layout(layouts.with_padded_channels)] * (rank > 3)
-    chosen += [Layout(at_offset)] * (number > 0)
-    yield (
-        tree,
-        Forms(chosen or [Layout(layouts.with_gaps)], True, STRIDED_OUT_KINDS[1:], number == 0),
-    )
-    if traits.is_elementwise(op) and number == 0:
-        four = _reshaped(tree, (2, 4, 5, 9), (2, 4, 5, 9))
-        yield four, Forms([Layout(_reordered), Layout(_reordered, of_others=False)], True)
-        for shapes in _BROADCASTS if len(tensors) > 1 else ():
-            yield _reshaped(tree, *shapes), Forms([Layout(at_offset)])
-    elif rank > 2:  # With sizes of 1, a tensor is in several memory formats at once.
-        spatial = [
-            a for a in seed.growth.axes if a.places <= {Place(0, rank - 1), Place(0, rank - 2)}
-        ]
-        yield seed.growth.thinnest(spatial or seed.growth.axes[:1]), Forms([Layout(_reordered)])
-
-    # One operand at a time, along its first dimension and its last in turn.
-    sizes = Sizes(tree)
-    values = [n for n, x in enumerate(sizes.leaves) if torch.is_tensor(x) and x.dim()]
-    if "batch_norm" in op.name or "instance_norm" in op.name:  # They write to the others.
-        values = values[:1]
-    for turn, leaf in enumerate(values[:3]):
-        tensor = sizes.leaves[leaf]
-        for dim in (0, -1) if turn == 0 and tensor.dim() > 1 else (-((turn + number) % 2),):
-            if not traits.takes_matrices(op) or (tensor.dim() > 2 and dim == 0):
-                repeated = sizes.replaced({leaf: layouts.repeated(tensor, dim)})
-                only = Layout(layouts.expanded, of_others=len(values) > 1 or len(tensors) == 1)
-                yield repeated, Forms([only], turn > 0)
-
-    takes_a_number = getattr(op, "supports_rhs_python_scalar", False)
-    if (takes_a_number or op.name in _TAKE_A_CPU_VALUE) and torch.is_tensor([0, *tree[1]][-1]):
+    chosen = chosen or [Layout(layouts.with_gaps)]
+    if number > 0:
+        chosen = [Layout(at_offset), chosen[number % len(chosen)]]
+    yield tree, Forms(chosen, True, STRIDED_OUT_KINDS[1:], number == 0, summed=True)
+    yield from _with_zero_strides(op, tree, number)
+    if traits.is_elementwise(op):
+        yield from _elementwise(op, tree) if number == 0 else ()
+        return
+    axes = [axis for axis in seed.growth.axes if not axis.is_window and not axis.has_integer]
+    for axis in axes if rank > 3 else ():
+        if Place(0, 1) in axis.places:  # Channels go into vectors.
+            yield seed.growth.along({axis: 35}), Forms([Layout(_reordered)])
+    # With a size of 1, a tensor is in several layouts at once, and a kernel takes a short cut.
+    for axis in axes if number == 0 and seed.side and not traits.takes_matrices(op) else ():
+        thin = seed.growth.together(seed.side or 1, but=((axis, 1),))
+        yield thin, Forms([Layout(_reordered)])
+        yield from itertools.islice(_with_zero_strides(op, thin, 0), rank < 3)
+    if rank > 2:
+        spatial = [a for a in axes if a.places <= {Place(0, rank - 1), Place(0, rank - 2)}]
+        yield seed.growth.thinnest(spatial), Forms([Layout(_reordered)])
+    if op.name in _TAKE_A_CPU_VALUE and torch.is_tensor([0, *tree[1]][-1]):
         yield tree, Forms(in_place=True), len(tree[1])
-        if getattr(op, "supports_one_python_scalar", False):
+
+
+def _with_zero_strides(op: OpInfo, tree: Arguments, number: int) -> Iterator[tuple[Any, ...]]:
+    """One operand at a time, along its first dimension and its last."""
+    sizes = Sizes(tree)
+    operands = [n for n, x in enumerate(sizes.leaves) if torch.is_tensor(x) and x.dim()]
+    lay_out_all = "batch_norm" not in op.name and "instance_norm" not in op.name
+    operands = operands[: 3 if lay_out_all else 1]  # Those two write to the others.
+    choices = [(n, dim) for n in operands for dim in (0, -1)[: sizes.leaves[n].dim()]]
+    for leaf, dim in choices if number == 0 else choices[number % max(1, len(choices)) :][:1]:
+        tensor = sizes.leaves[leaf]
+        if not traits.takes_matrices(op) or (tensor.dim() > 2 and dim == 0):
+            repeated = sizes.replaced({leaf: layouts.repeated(tensor, dim)})
+            lay_out = _expanded_or_reordered if dim else layouts.expanded
+            yield repeated, Forms([Layout(lay_out, of_others=lay_out_all)], leaf > 0)
+
+
+def _elementwise(op: OpInfo, tree: Arguments) -> Iterator[tuple[Any, ...]]:
+    four = _reshaped(tree, (2, 4, 5, 9), (2, 4, 5, 9))
+    yield four, Forms([Layout(_reordered), Layout(_reordered, of_others=False)], True)
+    if isinstance(op, BinaryUfuncInfo):
+        for shapes in _BROADCASTS:
+            yield _reshaped(tree, *shapes), Forms([Layout(at_offset)])
+        if op.supports_rhs_python_scalar or op.name in _TAKE_A_CPU_VALUE:
+            yield tree, Forms(in_place=True), 1
             yield tree, Forms(), 0
+
+
+def _expanded_or_reordered(tensor: torch.Tensor) -> torch.Tensor:
+    expanded = layouts.expanded(tensor)
+    return expanded if 0 in expanded.stride() else _reordered(tensor)
 
 
 def _reordered(tensor: torch.Tensor) -> torch.Tensor:

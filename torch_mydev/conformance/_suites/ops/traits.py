@@ -64,6 +64,15 @@ _STANDARD = _names("""
     fmod nextafter hypot pow atan2 a?(sin|cos|tan)h? exp exp2 expm1 log log2 log10 log1p erf erfc
     signbit isnan isinf isfinite eq ne lt le gt ge float double half bfloat16
 """)
+# They move or choose values, or round them in the one right way.
+_EXACT = _names(r"""
+    neg ceil floor trunc round copysign nextafter relu6? threshold hardtanh clamp(_min|_max)? where
+    f?max f?min a(max|min|minmax) maximum minimum cumm(ax|in) m?sort topk kthvalue (nan)?median mode
+    clone contiguous cat [hvd]?stack flip.* roll rot90 repeat.* tile tri[lu] diag(_embed|flat)? pad
+    constant_pad_nd gather take.* index_(select|copy|fill) masked_(fill|select|scatter) __getitem__
+    .*_scatter .*_copy (adaptive_)?max_pool.d pixel_.* channel_shuffle unfold fill full.* unique.*
+    float double half bfloat16
+""")
 # A NaN or an infinity may reach more or fewer elements, by the algorithm.
 _SMEARING = _names(r"""
     fft\..* i?stft interpolate upsample.* _upsample.* grid_sample.* cdist histogram.* histc unique.*
@@ -112,6 +121,10 @@ def multiplies_matrices(op: OpInfo) -> bool:
     return _is(_PRODUCTS, op)
 
 
+def joins(op: OpInfo) -> bool:
+    return op.name in ("cat", "stack")
+
+
 def takes_images(op: OpInfo) -> bool:
     return slides(op) or _is(_ALSO_ON_IMAGES, op)
 
@@ -122,6 +135,10 @@ def is_fixed(op: OpInfo) -> bool:
 
 def is_standard(op: OpInfo) -> bool:
     return _is(_STANDARD, op) and op.variant_test_name in ("", "no_rounding_mode")
+
+
+def is_exact(op: OpInfo) -> bool:
+    return _is(_EXACT, op) and not op.variant_test_name.startswith("decimals")
 
 
 def smears(op: OpInfo) -> bool:
