@@ -14,7 +14,9 @@ def varied(trees: Sequence[Any]) -> Iterator[int]:
     for number, tree in enumerate(trees):
         found = list(_features(tree, ()))
         if all(value != "empty" for _, value in found):
-            left[number] = (set(found), set(itertools.pairwise(found)), _richness(tree))
+            # The rank of the first tensor often chooses the kernel.
+            pairs = {*itertools.pairwise(found), *itertools.product(found[:1], found[1:])}
+            left[number] = (set(found), pairs, _richness(tree))
     seen: set[Hashable] = set()
 
     def novelty(number: int) -> tuple[int, ...]:

@@ -130,7 +130,8 @@ def _in_depth(seeds: list[Seed]) -> Iterator[_Plan]:
     for number, seed in enumerate(seeds[1:], 1):
         if number >= 3:
             yield from _together(seed, _WORK // 8, next(forms))
-        for axis in _axes(seed):
+        yield from _last_two(seed, 259, 257)
+        for axis in _axes(seed) if number < 10 else ():
             is_long = number < 3 or (axis in _axes(seed)[:2] and traits.takes_images(seed.op))
             yield from _along(seed, axis, _RAGGED if is_long else _RAGGED[:4], next(forms))
     yield from _past_float32(seeds)
@@ -191,7 +192,9 @@ def _last_two(seed: Seed, rows: int, columns: int) -> Iterator[_Plan]:
     axes = [axis for axis in axes if not axis.has_integer or not tensors_in(seed.tree)]
     if rows == columns and axes:
         axes = [axis for axis in axes if axis.size == axes[-1].size]
-    if len(axes) > 1 and seed.growth.fits(axes[-1], columns, _WORK // 4, ((axes[-2], rows),)):
+    if len(axes) > 1 and seed.growth.fits(
+        axes[-1], columns, 32 * rows * columns, ((axes[-2], rows),)
+    ):
         yield _Plan(seed, functools.partial(seed.growth.along, {axes[-1]: columns, axes[-2]: rows}))
 
 

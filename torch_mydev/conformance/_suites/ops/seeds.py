@@ -28,7 +28,7 @@ from torch_mydev.conformance._suites.ops.freedoms import is_defined
 from torch_mydev.conformance._suites.ops.samples import Arguments, arguments, describe, like, own
 
 _BY_NAME = {op.full_name: op for op in op_db}
-_MOST_CONSIDERED, _MOST_SEEDS = 300, 10
+_MOST_CONSIDERED, _MOST_SEEDS = 300, 20
 _RANDOM_BY_DEFAULT = ("dropout", "_like", "multi_head_attention_forward")
 _MOST_RANDOM = {True: 1, False: 3}  # Samples of a case, by whether the run is quick.
 _LARGEST_SEED, _MODERATE_WORK = 1 << 16, 1 << 15
@@ -86,7 +86,9 @@ class Seed:
         def convert(value: Any) -> Any:
             if not isinstance(value, torch.Tensor):
                 return dtype if value is self.dtype else value
-            made = value.detach().to(dtype) if self.holds_values(value) else value.detach()
+            made = value.detach()
+            if self.holds_values(value) and dtype != self.dtype:
+                made = (made if dtype.is_signed else made.abs()).to(dtype)
             return made.requires_grad_(value.requires_grad and gradients)
 
         return like(self.sample, mapped(convert, tree))

@@ -56,7 +56,7 @@ def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
             yield functools.partial(make, seed, seed.moderate, offsets)
         is_main = dtype == main_dtype(op.supported_dtypes("cpu"))
         if is_main or (not run.quick and dtype in _WIDELY_USED):
-            for number, seed in enumerate(seeds[: (3 if run.quick else 8) if is_main else 2]):
+            for number, seed in enumerate(seeds[: (3 if run.quick else None) if is_main else 2]):
                 for given in _variants(op, seed, number):
                     yield functools.partial(make, seed, *given)
                 if run.quick and (seed.is_composite or traits.is_elementwise(op)):
