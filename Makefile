@@ -13,7 +13,7 @@ INSTALLED := $(VENV)/installed-torch-$(TORCH)
 CONFORMANCE = $(BIN)/python -m torch_mydev conformance --baseline tests/known_failures.json $(ARGS)
 CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp')
 
-.PHONY: demo environment build clean lint format conformance conformance-quick
+.PHONY: demo environment build clean lint format conformance conformance-quick conformance-power
 .PHONY: test test-long test-torch test-page test-install test-soak test-port
 .PHONY: test-opencl test-opencl-full test-fork test-fork-full
 .PHONY: test-tsan test-asan test-quantizers test-inductor test-models test-torchvision test-torchvision-here
@@ -86,6 +86,10 @@ conformance-quick: build $(INSTALLED)-conformance
 
 conformance: build $(INSTALLED)-conformance
 	$(CONFORMANCE) --json build/conformance.json --html build/conformance.html
+
+# How many planted bugs each mode finds.
+conformance-power: build $(INSTALLED)-conformance
+	$(BIN)/python benchmarks/conformance_power.py $(ARGS)
 
 # Each way to install the package.
 test-install: build $(INSTALLED)-test

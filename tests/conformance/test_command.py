@@ -127,7 +127,7 @@ def test_a_backend_that_hangs_in_its_first_copy_is_named(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--suite", "ops,layers"], "'layers' is not one of ops, modules"),
+        (["--suite", "ops,layers"], "'layers' is not one of ops, overloads"),
         (["--dtype", "float31"], "'float31' is not a dtype"),
         (["--dtype", "tensor"], "'tensor' is not a dtype"),
         (["--jobs", "0"], "not a whole number from 1 to"),

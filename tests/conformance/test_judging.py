@@ -12,11 +12,11 @@ from torch_mydev.conformance._judging.trials import compare
 from torch_mydev.conformance._judging.values import difference
 
 
-def judge(on_cpu, on_device, x):
+def judge(on_cpu, on_device, x, **rules):
     def trial(move):
         yield "values", (on_cpu if move.device.type == "cpu" else on_device)(move(x))
 
-    compare(Run("mydev"), trial, Rules(x.dtype))
+    compare(Run("mydev"), trial, Rules(x.dtype, **rules))
 
 
 def running_sum(x):
@@ -32,6 +32,49 @@ def test_another_order_of_summing_passes_and_a_lost_term_does_not(dtype):
     judge(running_sum, lambda x: x.double().sum(0).to(dtype), x)
     with pytest.raises(Wrong):
         judge(running_sum, lambda x: running_sum(x[1:]), x)
+
+
+def one_after_another(x, dtype):
+    terms = x.cpu().numpy().astype(dtype)
+    return torch.from_numpy(terms.cumsum(-1, dtype)[:, -1]).to(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("mean", [0, 0.5])
+def test_a_long_sum_may_be_naive_but_not_narrow_or_short(dtype, mean):
+    x = (torch.randn(8, 65537) + mean).to(dtype)
+    x[:, -1] = 60
+
+    def on_cpu(x):
+        return x.sum(-1)
+
+    judge(on_cpu, lambda x: one_after_another(x, "float32"), x, sums=True)
+    with pytest.raises(Wrong):
+        judge(on_cpu, lambda x: one_after_another(x, "float16"), x, sums=True)
+    with pytest.raises(Wrong):
+        judge(on_cpu, lambda x: x[:, :-1].sum(-1), x, sums=True)
+
+
+@pytest.mark.parametrize(
+    ("rule", "right", "wrong", "x"),
+    [
+        ("counts_digits", torch.expm1, lambda x: x.exp() - 1, 1e-9),
+        ("keeps_signs", torch.neg, lambda x: 0 - x, 0.0),
+        ("is_exact", torch.clone, lambda x: x * (1 + 2**-23), 1.0),
+    ],
+)
+def test_what_an_absolute_tolerance_would_hide(rule, right, wrong, x):
+    judge(right, wrong, torch.tensor([x]))
+    judge(right, right, torch.tensor([x]), **{rule: True})
+    with pytest.raises(Wrong):
+        judge(right, wrong, torch.tensor([x]), **{rule: True})
+
+
+def test_what_passes_beside_a_plain_cpu_passes_beside_onednn():
+    def rounds_well_with_onednn(x):
+        return x.double().sum(0).to(x.dtype) if torch.backends.mkldnn.enabled else running_sum(x)
+
+    judge(rounds_well_with_onednn, running_sum, torch.randn(40, 100).bfloat16())
 
 
 def test_rounding_of_large_elements_hides_no_error_in_small_ones():

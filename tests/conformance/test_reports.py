@@ -113,3 +113,16 @@ def test_junit_is_well_formed_whatever_the_messages_hold():
     assert "</script><!-- <img src=x" in error.text
     assert error.text.endswith("print(1)\n")
     assert "known failure" in root.find(".//testcase[@name='add/bfloat16']/skipped").get("message")
+
+
+def test_cases_that_a_baseline_has_never_seen_are_shown_as_such():
+    baseline = read_baseline(Path(__file__).with_name("report_v1.json"))
+    new = [dataclasses.replace(WRONG, case=Case.parse("ops/add@large/float32"))]
+    report = dataclasses.replace(REPORT, results=REPORT.results + new)
+    summary = terminal.render(report, baseline)
+    assert "ops/add@large/float32 (values, sample 2), which the baseline has never seen" in summary
+    assert "it has never seen 2 of the cases; 1 of the new are there" in summary
+    root = ElementTree.fromstring(junit.render(report, baseline).encode())
+    assert "never seen" in root.find(".//testcase[@name='add@large/float32']/failure").get(
+        "message"
+    )

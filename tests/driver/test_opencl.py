@@ -127,6 +127,21 @@ def test_what_a_decomposition_would_get_wrong_goes_over_the_bridge():
 
 
 @pytest.mark.slow
+def test_large_values_neither_overflow_nor_miss_their_limit():
+    code = """
+        import torch, torch_mydev, torch.nn.functional as F
+        from support import assert_same_as_cpu
+
+        x = torch.tensor([-1e30, -1e10, -100, 100, 1e10, 1e25])
+        assert_same_as_cpu(lambda x: F.gelu(x[1:-1], approximate="tanh"), x)
+        assert_same_as_cpu(lambda x: x.std(), x)
+        assert_same_as_cpu(lambda x: x.half() >= 1e5, x)
+        assert_same_as_cpu(lambda x: x.half() == 1e5, x)
+    """
+    run_python(code, cwd=ROOT / "tests", **OPENCL)
+
+
+@pytest.mark.slow
 def test_full_check_of_every_kernel():
     run([sys.executable, "-m", "torch_mydev", "check-driver", "opencl"], **OPENCL)
 

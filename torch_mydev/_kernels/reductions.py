@@ -1,6 +1,5 @@
 """Reductions and sorts, in terms of the few forms that kernels take."""
 
-import functools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -61,10 +60,10 @@ def _spread(takes_root: bool, x: Tensor, dims: _Dims, **options: Any) -> Any:
     return both if both is NotImplemented else both[0]
 
 
-decomposes(aten.var_mean.correction)(functools.partial(_spread_and_mean, False))
-decomposes(aten.std_mean.correction)(functools.partial(_spread_and_mean, True))
-decomposes(aten.var.correction)(functools.partial(_spread, False))
-decomposes(aten.std.correction)(functools.partial(_spread, True))
+decomposes(aten.var_mean.correction)(partial(_spread_and_mean, False))
+decomposes(aten.std_mean.correction)(partial(_spread_and_mean, True))
+decomposes(aten.var.correction)(partial(_spread, False))
+decomposes(aten.std.correction)(partial(_spread, True))
 
 
 def _place_of_extreme(

@@ -59,14 +59,14 @@ except Exception as error:
 try:
     [result.cpu() for result in run({device!r})]
 except Exception as error:
-    assert type(error) is type(expected) and str(error) == str(expected), f"the CPU raises {{expected!r}}"
+    assert repr(error) == repr(expected), f"the CPU raises {{expected!r}}"
 else:
     raise AssertionError(f"the CPU raises {{expected!r}}")
 """
 
 
 def program_for(run: Run, error: Exception) -> str | None:
-    """All but its imports. None if the failure is in no trial, or if the program does not show it."""
+    """All but its imports. None if the failure is in no trial, or the program does not show it."""
     program = None
     with contextlib.suppress(Exception):
         program = _program(run, error)

@@ -164,5 +164,5 @@ def _cut(sizes: Sizes, axis: Axis, start: int, size: int) -> Any:
 
 
 def _laid_out_as(like: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    order = sorted(range(like.dim()), key=lambda dim: -like.stride(dim))
+    order = sorted(range(like.dim()), key=lambda dim: -like.stride()[dim])
     return torch.empty_permuted(values.shape, order, dtype=like.dtype).copy_(values)

@@ -8,8 +8,8 @@ import torch
 
 
 def varied(trees: Sequence[Any]) -> Iterator[int]:
-    """Their numbers. Each next one has the most ranks and options, and then pairs of them, that none
-    before it had."""
+    """Their numbers. Each next one has the most ranks and options, and then pairs of them, that
+    none before it had."""
     left = {}
     for number, tree in enumerate(trees):
         found = list(_features(tree, ()))
@@ -30,7 +30,7 @@ def varied(trees: Sequence[Any]) -> Iterator[int]:
         yield best
 
 
-def _features(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[Any, Hashable]]:
+def _features(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[Any, Any]]:
     if isinstance(value, dict | list | tuple):
         for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _features(inner, (*path, key))

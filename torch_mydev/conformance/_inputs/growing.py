@@ -62,7 +62,8 @@ class Growth:
     @functools.cached_property
     def kernels(self) -> int:
         """How many ops that are no views the call is made of."""
-        with contextlib.suppress(Exception), _Counter() as counter:
+        counter = _Counter()
+        with contextlib.suppress(Exception), counter:
             self._call(self.tree)
         return counter.kernels
 
@@ -161,9 +162,9 @@ class Growth:
     def _work(self, sizes: Mapping[Axis, int]) -> int | None:
         if self._sizes.elements(sizes) > _MOST_PROBED:
             return None
-        tree = self._resized(sizes)
+        tree, counter = self._resized(sizes), _Counter()
         try:
-            with _Counter() as counter:
+            with counter:
                 results = self._call(tree)
         except Exception:
             return None
@@ -176,7 +177,8 @@ class _Counter(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.work = self.kernels = 0
+        self.work: int = 0
+        self.kernels: int = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -147,4 +147,4 @@ def _nudged(tensor: torch.Tensor, seed: int) -> torch.Tensor:
     wide = tensor.to(widest(tensor.dtype))
     units = (wide.abs().frexp().mantissa * 1e6 * (seed // 2 + 1)).sin().nan_to_num(0, 0, 0)
     step = (-1) ** seed * NUDGE * torch.finfo(tensor.dtype).eps
-    return (wide * (1 + units * step)).to(tensor.dtype)
+    return wide.mul(1 + units * step).to(tensor.dtype)

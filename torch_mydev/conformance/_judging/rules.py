@@ -49,22 +49,28 @@ class Rules:
             actual = actual.where(values.comparable(expected).isfinite(), expected)
         tolerance = self._tolerance(expected, dtype, gradients)
         if self.is_exact and not is_gradient and is_inexact(dtype):
-            if fault := values.difference(actual, expected, Tolerance(0, self._least_gap(dtype))):
-                return fault
+            return values.difference(actual, expected, Tolerance(0, self._least_gap(dtype))) or (
+                self._sign_fault(actual, expected, references)
+            )
         if self.sums and is_gradient and is_inexact(dtype):
             tolerance = Tolerance(
                 tolerance.rtol, tolerance.atol + _residue(expected, gradients, terms)
             )
-        options = {"terms": terms if self.sums else 0, "at_limits": self.at_limits}
-        fault = values.difference(actual, expected, tolerance, references(), **options)  # type: ignore[arg-type]
+        terms = terms if self.sums else 0
+        fault = values.difference(
+            actual, expected, tolerance, references(), terms=terms, at_limits=self.at_limits
+        )
         if fault or is_gradient or not is_inexact(expected.dtype):
             return fault
         if self.counts_digits:
             tight = Tolerance(tolerance.rtol, self._least_gap(dtype))
             fault = values.relative_difference(actual, expected, tight, references())
-        return fault or (
-            values.sign_difference(actual, expected, references()) if self.keeps_signs else None
-        )
+        return fault or self._sign_fault(actual, expected, references)
+
+    def _sign_fault(
+        self, actual: torch.Tensor, expected: torch.Tensor, references: Callable[[], References]
+    ) -> Fault | None:
+        return values.sign_difference(actual, expected, references()) if self.keeps_signs else None
 
     def _tolerance(
         self, expected: torch.Tensor, dtype: torch.dtype, beside: Sequence[torch.Tensor]

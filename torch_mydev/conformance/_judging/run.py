@@ -76,7 +76,7 @@ class Run:
         *,
         quick: bool = False,
         only_sample: int | None = None,
-        on_step: Callable[["Run"], None] | None = None,
+        on_step: Callable[["Run"], object] | None = None,
     ) -> None:
         self.device = _with_index(torch.device(device))
         self.compared = 0

@@ -73,11 +73,9 @@ def _dtype_names(entry: Entry) -> list[str]:
     return [ANY_DTYPE] if entry.dtypes is None else sorted(map(dtype_name, set(entry.dtypes)))
 
 
-def main_dtype(dtypes: Collection[torch.dtype]) -> torch.dtype | None:
+def main_dtype(dtypes: Collection[torch.dtype]) -> torch.dtype:
     """The one that gets the most samples."""
-    return next(
-        (dtype for dtype in _MAIN_DTYPES if dtype in dtypes), min(dtypes, key=str, default=None)
-    )
+    return next((dtype for dtype in _MAIN_DTYPES if dtype in dtypes), min(dtypes, key=str))
 
 
 def with_two_quick_dtypes(

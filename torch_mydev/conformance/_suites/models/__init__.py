@@ -54,9 +54,8 @@ def _training(family: Family) -> Program:
         model, given = move.module(start), move(batch)
         named = dict(model.named_parameters())
         optimizer: torch.optim.Optimizer = torch.optim.SGD(named.values(), 0.02, 0.9, foreach=True)
-        if (
-            family.takes_adam
-        ):  # With a small eps, the sign of a rounding error would be a whole step.
+        # With a small eps, the sign of a rounding error would be a whole step.
+        if family.takes_adam:
             optimizer = torch.optim.AdamW(named.values(), 2e-3, eps=1e-2, foreach=True)
         results = {}
         for step in range(_STEPS):
@@ -126,8 +125,9 @@ def _check(prepare: Callable[[], Program], run: Run, dtype: torch.dtype) -> None
         if not ours <= _TIMES_THE_CPU * theirs + least:
             on(run.device, again := Recorder(run.device))
             raise Wrong(
-                f"{name}: off from float64 by {ours:.2g} of its size, and on the CPU by {theirs:.2g}; "
-                f"each op is right alone, and {_first_to_drift(again.calls, recorder.calls, least)}"
+                f"{name}: off from float64 by {ours:.2g} of its size, and on the CPU by "
+                f"{theirs:.2g}; each op is right alone, and "
+                + _first_to_drift(again.calls, recorder.calls, least)
             )
         run.compared += 1
 

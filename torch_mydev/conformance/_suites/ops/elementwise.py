@@ -67,7 +67,7 @@ def makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
         if not is_inexact(dtype):
             values = extremes.integers(dtype)
             yield with_seed(values, values)
-            numbers = [*extremes.past_exact_floats(dtype), -3, 2]
+            numbers: list[float] = [*extremes.past_exact_floats(dtype), -3, 2]
         else:
             values = extremes.finite_floats(dtype, to_the_limits=is_checkable)
             values = torch.cat([values, extremes.beside(leaves(seed.tree), dtype)])

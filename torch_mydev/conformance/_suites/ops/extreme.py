@@ -20,6 +20,7 @@ from torch_mydev.conformance._suites.ops.samples import Arguments, arguments, li
 from torch_mydev.conformance._suites.ops.seeds import Derived, Maker, Seed, judge_all, seeds_of
 
 _NO_EDGES = (torch.bool, torch.complex32)
+_SORTED_OPERAND = {"searchsorted": 0, "bucketize": 1}
 _LONG_ROW = 4097  # Ties and NaN must also survive the step that joins the blocks of a row.
 
 
@@ -68,7 +69,7 @@ def _makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
             )
             for n in values[variant.operands]
         }
-        for edges in {{"searchsorted": 0, "bucketize": 1}.get(op.name)} & set(changes):
+        if (edges := _SORTED_OPERAND.get(op.name, -1)) in changes:
             changes[edges] = changes[edges].sort().values
         rules = rules_for(op, run, dtype, at_limits=True, least_share=variant.least_share)
         first, args, kwargs = sizes.replaced(changes)

@@ -143,7 +143,7 @@ def _with_defaults(op: OpInfo, samples: list[SampleInput], dtype: torch.dtype) -
     """Samples like to set options, and programs to leave them, and to pass matrices."""
     fit = [s for s in samples if torch.is_tensor(s.input) and s.input.numel() > 1 and s.kwargs]
     for sample in sorted(fit, key=lambda s: (abs(s.input.dim() - 2.1), len(s.args)))[:1]:
-        tree = (sample.input, sample.args, {})
+        tree: Arguments = (sample.input, sample.args, {})
         with contextlib.suppress(Exception):
             if tensors_in(call_on_cpu(op, tree)) and not op.name.endswith(_RANDOM_BY_DEFAULT):
                 return [Seed(op, like(sample, tree), dtype)]

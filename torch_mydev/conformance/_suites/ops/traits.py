@@ -31,9 +31,9 @@ _ALSO_ON_IMAGES = _names("pad interpolate upsample.* grid_sample .*_norm")
 _PRODUCTS = _names("mm bmm addmm baddbmm addbmm mv addmv linear")
 # No kernel runs forward, whatever the sizes and the values.
 _VIEWS = _names(r"""
-    atleast_.d broadcast_(to|tensors) (unsafe_)?(chunk|split) [hvd]split tensor_split split_with_sizes
-    expand_as view_as(_real|_complex)? reshape_as m?[TH] t movedim unflatten (un)?squeeze meshgrid
-    linalg\.diagonal unbind real imag positive resolve_(conj|neg)
+    atleast_.d broadcast_(to|tensors) (unsafe_)?(chunk|split) [hvd]split tensor_split
+    split_with_sizes expand_as view_as(_real|_complex)? reshape_as m?[TH] t movedim unflatten
+    (un)?squeeze meshgrid linalg\.diagonal unbind real imag positive resolve_(conj|neg)
 """)
 _FILLS = {
     Fill.MATRICES: _MATRICES,
@@ -55,14 +55,14 @@ _COUNTING = re.compile(
 _FIXED = _names(r"""
     as_strided.* max_unpool.* _segment_reduce combinations linalg\.(ldl_solve|tensor.*) .*empty.*
     resize_.* jiterator.* torch\._scaled_mm.* torch\.ops\.aten\._\w+_attention_forward sparse\..*
-    _unsafe_masked.* broadcast_shapes item (svd|pca)_lowrank linalg\.(lstsq|householder_product) ormqr
-    lu_unpack
+    _unsafe_masked.* broadcast_shapes item (svd|pca)_lowrank linalg\.(lstsq|householder_product)
+    ormqr lu_unpack
 """)
 # IEEE 754 or C says what they give for every input, with the sign of a zero.
 _STANDARD = _names("""
-    abs neg positive add sub mul div true_divide reciprocal sqrt rsqrt copysign ceil floor trunc round
-    fmod nextafter hypot pow atan2 a?(sin|cos|tan)h? exp exp2 expm1 log log2 log10 log1p erf erfc
-    signbit isnan isinf isfinite eq ne lt le gt ge float double half bfloat16
+    abs neg positive add sub mul div true_divide reciprocal sqrt rsqrt copysign ceil floor trunc
+    round fmod nextafter hypot pow atan2 a?(sin|cos|tan)h? exp exp2 expm1 log log2 log10 log1p erf
+    erfc signbit isnan isinf isfinite eq ne lt le gt ge float double half bfloat16
 """)
 # They move or choose values, or round them in the one right way.
 _EXACT = _names(r"""

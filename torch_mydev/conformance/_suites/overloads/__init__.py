@@ -1,4 +1,4 @@
-"""Every ATen overload, called directly. A case that is skipped is an overload that is not reached."""
+"""Every ATen overload, called directly. One whose case is skipped is not reached."""
 
 import functools
 import re

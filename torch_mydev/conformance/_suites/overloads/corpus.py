@@ -52,13 +52,11 @@ def recorded() -> dict[Op, list[Recorded]]:
 def _samples(op: OpInfo) -> Iterator[SampleInput]:
     dtypes = op.supported_dtypes("cpu")
     dtype = next((d for d in (torch.float32, torch.int64, torch.complex64) if d in dtypes), None)
-    for suffix, make in layouts_of(op).items() if dtype else ():
-        if suffix in ("", "@sparse_csr"):
+    differentiable = dtype != torch.int64 and dtype in op.supported_backward_dtypes("cpu")
+    for suffix, make in layouts_of(op).items():
+        if dtype and suffix in ("", "@sparse_csr"):
             samples = []
             with contextlib.suppress(Exception):
-                differentiable = dtype != torch.int64 and dtype in op.supported_backward_dtypes(
-                    "cpu"
-                )
                 for sample in itertools.islice(
                     make(dtype, differentiable), 3 if suffix else _SAMPLES_SEEN
                 ):
@@ -126,4 +124,4 @@ def _is_fit(tensor: torch.Tensor) -> bool:
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     tensor = tensor.detach()
-    return Mover(_CPU)(tensor) if is_dense(tensor) else tensor.clone()  # type: ignore[no-any-return]
+    return Mover(_CPU)(tensor) if is_dense(tensor) else tensor.clone()

@@ -1,7 +1,7 @@
 """Calls for an overload that no sample makes, from those of its relatives.
 
-`add.out`, `add_.Scalar` and `_foreach_add.List` all take what `add.Tensor` does, give or take a list
-or a number. So their arguments are matched by name, then by place, and the CPU says if that works.
+`add.out`, `add_.Scalar` and `_foreach_add.List` all take what `add.Tensor` does, give or take a
+list or a number. So arguments are matched by name, then by place, and the CPU says if that works.
 """
 
 import collections
@@ -76,7 +76,8 @@ def _adapted(op: Op, donor: Recorded) -> Iterator[Arguments]:
     names = {parameter.name for parameter in parameters}
     spare = [value for name, value in donor.named.items() if name not in names and name != "out"]
     results = iter(donor.results)
-    args, kwargs = [], {}
+    args = []
+    kwargs: dict[str, Any] = {}
     for parameter in parameters:
         kind = str(parameter.type)
         value = _converted(donor.named.get(parameter.name, _MISSING), kind)

@@ -44,9 +44,9 @@ def examples() -> Iterator[Example]:
 def _tensors() -> Iterator[Example]:
     yield from each("__lshift__ __rshift__ __xor__", lambda: (whole(), whole()))
     yield from each(
-        """_cast_Byte _cast_Char _cast_Double _cast_Float _cast_Half _cast_Int _cast_Long _cast_Short
-        _neg_view _lazy_clone lift _debug_has_internal_overlap _shape_as_tensor norm_except_dim
-        _saturate_weight_to_fp16 _is_zerotensor nuclear_norm poisson _standard_gamma
+        """_cast_Byte _cast_Char _cast_Double _cast_Float _cast_Half _cast_Int _cast_Long
+        _cast_Short _neg_view _lazy_clone lift _debug_has_internal_overlap _shape_as_tensor
+        norm_except_dim _saturate_weight_to_fp16 _is_zerotensor nuclear_norm poisson _standard_gamma
         _sample_dirichlet rand_like randn_like _choose_qparams_per_tensor""",
         lambda: (positive(),),
     )

@@ -14,15 +14,16 @@ def _names(text: str) -> re.Pattern[str]:
 
 
 _UNDEFINED = _names(r"""
-    _?(new_)?empty.* _?resize.* _efficientzerotensor _fused_sdp_choice _sparse_compressed_tensor_with_dims
+    _?(new_)?empty.* _?resize.* _efficientzerotensor _fused_sdp_choice
+    _sparse_compressed_tensor_with_dims
 """)
 # Their other results are for their own backward, in any form that it likes.
 _FIRST_ONLY = _names(r"""
     _?embedding_bag(_forward_only)? _ctc_loss log_sigmoid_forward _?native_batch_norm(_legit.*)?
     _batch_norm_(no_update|with_update.*|impl_index) multilabel_margin_loss_forward _linalg_det
-    _linalg_solve_ex _weight_norm_interface _fused_rms_norm _?unique(2|_dim|_consecutive|_dim_consecutive)
-    nll_loss(2d)?_forward _native_multi_head_attention linalg_lstsq
-    sort topk kthvalue (nan)?median mode
+    _linalg_solve_ex _weight_norm_interface _fused_rms_norm
+    _?unique(2|_dim|_consecutive|_dim_consecutive) nll_loss(2d)?_forward
+    _native_multi_head_attention linalg_lstsq sort topk kthvalue (nan)?median mode
 """)
 # Each vector's sign, and the order of eigenvalues, is free. The `ops` suite judges the rest.
 _FREE_SIGNS = _names(r"_?linalg_(svd|eigh|qr) svd qr")
