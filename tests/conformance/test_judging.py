@@ -43,7 +43,7 @@ def one_after_another(x, dtype):
 @pytest.mark.parametrize("mean", [0, 0.5])
 def test_a_long_sum_may_be_naive_but_not_narrow_or_short(dtype, mean):
     x = (torch.randn(8, 65537) + mean).to(dtype)
-    x[:, -1] = 60
+    x[:, -1] = 150  # Five units in the last place of a float16 sum.
 
     def on_cpu(x):
         return x.sum(-1)

@@ -52,7 +52,7 @@ def test_only_the_new_kinds_of_case_fail(results):
 def test_a_shape_shrinks_to_the_first_that_fails(results):
     script = results["ops/softmax@large/float32"]["script"]
     assert "1001" in results["ops/softmax@large/float32"]["arguments"]
-    assert "torch.full([1, 1001], 1.0" in script or "torch.ones([1, 1001])" in script
+    assert "torch.ones([1, 1, 1001])" in script
 
 
 def test_values_shrink_to_one_that_fails(results):
@@ -86,7 +86,7 @@ def test_every_script_shows_its_failure(results, tmp_path):
     code = f"""
         import pytest, runpy
         for number in range({len(CAUGHT)}):
-            pytest.raises(AssertionError, runpy.run_path, f"{{number}}.py").match("not (close|equal)")
+            pytest.raises(AssertionError, runpy.run_path, f"{{number}}.py").match("Mismatched")
             print(number, flush=True)
     """
     process = run_python(code, check=False, cwd=tmp_path, PYTHONPATH=f"{BACKENDS}:{ROOT}")

@@ -161,3 +161,22 @@ def test_results_have_the_strides_that_fake_tensors_predict(sides, dtype):
 def test_a_wrong_call_gets_torchs_error(weight, options, message):
     with pytest.raises(RuntimeError, match=message):
         torch.conv2d(torch.ones(1, 3, 5, 5).mydev(), torch.ones(weight).mydev(), **options)
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight", "options"),
+    [
+        ((1, 1, 1, 1026, 3), (1, 1, 1, 2, 3), ([1], [0], [1], False, [0], 1)),
+        ((1, 1, 1, 1), (1, 1, 5, 4), ([2], [2], [1], True, [1], 1)),
+    ],
+)
+def test_bfloat16_gradients_for_which_onednn_goes_out_of_bounds(shape, weight, options):
+    def gradients(device, dtype):
+        given = [
+            torch.ones(s, dtype=dtype, device=device).requires_grad_() for s in (shape, weight)
+        ]
+        y = torch.convolution(*given, None, *options)
+        weights = torch.full([2 * y.numel()], 0.5, dtype=dtype, device=device)[: y.numel()]
+        return [g.float().cpu() for g in torch.autograd.grad(y, given, weights.view(y.shape))]
+
+    torch.testing.assert_close(gradients("mydev", torch.bfloat16), gradients("cpu", torch.float32))

@@ -1,6 +1,7 @@
 """Python source for values, with no name in it but `torch` and `device`."""
 
 import base64
+import dataclasses
 import math
 import zlib
 from collections.abc import Iterator
@@ -54,6 +55,8 @@ def of_value(value: Any) -> str:
     plain = (bool, int, float, str, torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
     if value is None or value is ... or type(value) in plain:
         return repr(value)
+    if dataclasses.is_dataclass(value) and hasattr(torch.nn, type(value).__name__):
+        return f"torch.nn.{value!r}"
     raise Unwritable(type(value).__name__)
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -108,6 +108,8 @@ class Mover:
             return PackedSequence(self(data), self._kept(batch_sizes), *self(orders))
         if isinstance(value, str | torch.device) and str(value).split(":")[0] == self._source:
             return self.device
+        if self._widen and isinstance(getattr(value, "acc_dtype", None), torch.dtype):
+            return replace(value, acc_dtype=None)  # The options of linear_cross_entropy.
         return self.dtype(value) if isinstance(value, torch.dtype) else value
 
     def _kept(self, tensor: torch.Tensor) -> torch.Tensor:

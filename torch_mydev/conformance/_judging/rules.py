@@ -29,6 +29,7 @@ class Rules:
     is_exact: bool = False  # In its values, though not in its gradients.
     keeps_denormals: bool = False
     keeps_signs: bool = False  # Of zeros.
+    has_equal_weights: bool = False  # In its gradients' sums, whose roundings then don't cancel.
 
     def fault(
         self,
@@ -53,9 +54,8 @@ class Rules:
                 self._sign_fault(actual, expected, references)
             )
         if self.sums and is_gradient and is_inexact(dtype):
-            tolerance = Tolerance(
-                tolerance.rtol, tolerance.atol + _residue(expected, gradients, terms)
-            )
+            residue = self._residue(expected, gradients, terms)
+            tolerance = Tolerance(tolerance.rtol, tolerance.atol + residue)
         terms = terms if self.sums else 0
         fault = values.difference(
             actual, expected, tolerance, references(), terms=terms, at_limits=self.at_limits
@@ -100,13 +100,14 @@ class Rules:
         is_kept = self.keeps_denormals or dtype in (torch.float16, torch.complex32)
         return info.tiny * (2 * info.eps if is_kept else 1)
 
-
-def _residue(gradient: torch.Tensor, all_of_them: Sequence[torch.Tensor], terms: int) -> float:
-    """Some gradients are zero in theory for all inputs, as that of the keys' bias is. They are
-    what is left of terms as large as the others."""
-    rounding = max(torch.finfo(gradient.dtype).eps, torch.finfo(torch.float32).eps * terms**0.5)
-    residue = rounding * max(map(_largest, all_of_them))
-    return residue if gradient.itemsize < 8 and _largest(gradient) < residue else 0
+    def _residue(self, gradient: torch.Tensor, beside: Sequence[torch.Tensor], terms: int) -> float:
+        """Some gradients are zero in theory for all inputs, as that of the keys' bias is. They are
+        what is left of terms as large as the others."""
+        step = torch.finfo(torch.float32).eps
+        rounding = max(torch.finfo(gradient.dtype).eps, step * terms**0.5)
+        size = max(map(_largest, beside)) or 1  # That of the gradient that comes in.
+        residue = max(rounding * size, step * terms * self.has_equal_weights)
+        return residue if gradient.itemsize < 8 and _largest(gradient) < residue else 0
 
 
 def _largest(tensor: torch.Tensor, below: float = torch.inf) -> float:

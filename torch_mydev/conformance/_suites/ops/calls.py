@@ -1,6 +1,7 @@
 """The ways to call an entry of `op_db` with one sample: plainly, strided, in place, with `out=`."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
@@ -24,7 +25,13 @@ from torch_mydev.conformance._judging.rules import Rules
 from torch_mydev.conformance._judging.run import Run, Subject, Wrong
 from torch_mydev.conformance._judging.tolerances import override_in
 from torch_mydev.conformance._judging.trees import tensors_in
-from torch_mydev.conformance._judging.trials import Kind, Outcomes, compare, compare_non_contiguous
+from torch_mydev.conformance._judging.trials import (
+    Kind,
+    Outcomes,
+    compare,
+    compare_non_contiguous,
+    without_onednn,
+)
 from torch_mydev.conformance._suites.ops import traits
 from torch_mydev.conformance._suites.ops.freedoms import invariant_of, is_defined
 from torch_mydev.conformance._suites.ops.samples import (
@@ -65,6 +72,7 @@ class Forms(NamedTuple):
     also_if_random: bool = False
     summed: bool = False  # With the gradient that a sum of its results hands back.
     is_guarded: bool = False  # Whether each tensor is followed by values that must not be read.
+    avoids_onednn: bool = False
 
 
 def rules_for(op: OpInfo, run: Run, dtype: torch.dtype, **others: Any) -> Rules:
@@ -82,7 +90,10 @@ def judge(op: OpInfo, sample: SampleInput, rules: Rules, forms: Forms, run: Run)
     """Returns the Kind of the plain call."""
 
     def check(tree: Arguments, forms: Forms = forms) -> Kind:
-        with not_seeding_themselves():
+        with (
+            not_seeding_themselves(),
+            without_onednn() if forms.avoids_onednn else contextlib.nullcontext(),
+        ):
             return _check_sample(op, like(sample, tree), rules, forms, run)
 
     def is_free(tensor: torch.Tensor) -> bool:
@@ -146,7 +157,8 @@ def _check_forms(op: OpInfo, sample: SampleInput, rules: Rules, forms: Forms, ru
         and kind != Kind.RANDOM
         and any(t.requires_grad for t in tensors_in(arguments(sample)))
     ):
-        compare(run, functools.partial(_call, op, sample, one_for_all), rules, "zero strides")
+        trial = functools.partial(_call, op, sample, one_for_all)
+        compare(run, trial, dataclasses.replace(rules, has_equal_weights=True), "zero strides")
     if in_place:
         compare(run, in_place, rules, "in-place")
     for make_out in forms.outs[-(most or 0) :] if op.supports_out else []:

@@ -54,6 +54,12 @@ def is_defined(op: OpInfo, sample: SampleInput) -> bool:
     if "max_pool" in op.name and "dilation" in sample.kwargs:  # A window may hold only padding.
         sides = sample.input.shape[-int(op.name.partition("pool")[2][0]) :]
         return bool(min(sides) >= max(leaves(sample.kwargs["dilation"])))
+    if (
+        op.name.startswith("_upsample") and "scales_h" in sample.kwargs
+    ):  # A scale may lead past the image's edge.
+        scales = sample.kwargs["scales_h"], sample.kwargs["scales_w"]
+        sides = zip(scales, given[0].shape[2:], sample.kwargs["output_size"], strict=True)
+        return all(scale is None or new <= old * scale for scale, old, new in sides)
     if op.name == "corrcoef":  # Of a constant, it is one rounding error over another.
         return bool(torch.atleast_1d(sample.input).diff().ne(0).any(-1).all())
     if op.name == "_softmax_backward_data":

@@ -55,9 +55,13 @@ def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
     # A mean over 2^16 elements has gradients that all lie under torch's absolute tolerance.
     rules = rules_for(op, run, dtype, least_share=1 if traits.is_elementwise(op) else 1e-2)
 
+    # Its half-precision convolutions overrun a buffer on tall volumes, and hang on long kernels.
+    avoids_onednn = "conv" in op.name and dtype.itemsize == 2
+
     def make(plan: _Plan) -> Derived:
         sample = plan.seed.cast(plan.grow(), dtype, gradients=plan.has_gradient)
-        return Derived(sample, rules, plan.forms._replace(is_guarded=True))
+        forms = plan.forms._replace(is_guarded=True, avoids_onednn=avoids_onednn)
+        return Derived(sample, rules, forms)
 
     plans = _plans(op, seeds_of(op, dtype), dtype, run.quick)
     judge_all(op, (functools.partial(make, plan) for plan in plans), run)
@@ -230,8 +234,8 @@ def _long_and_wide(seed: Seed) -> Iterator[_Plan]:
 
 def _past_float32(seeds: list[Seed]) -> Iterator[_Plan]:
     """An index or a count that is kept in float32 is exact up to 2^24."""
-    seed = seeds[0]
-    if traits.counts(seed.op):
+    seed = next((seed for seed in seeds if seed.growth.axes), None)
+    if seed and traits.counts(seed.op):
         along_first = next((s for s in seeds if len(s.growth.axes) > 1 and _names_dim_0(s)), seed)
         for one, place in ((seed, 0), (along_first, -1)):
             many = functools.partial(one.growth.along, {one.growth.axes[place]: 2**23 + 1})
