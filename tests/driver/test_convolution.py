@@ -177,6 +177,6 @@ def test_bfloat16_gradients_for_which_onednn_goes_out_of_bounds(shape, weight, o
         ]
         y = torch.convolution(*given, None, *options)
         weights = torch.full([2 * y.numel()], 0.5, dtype=dtype, device=device)[: y.numel()]
-        return [g.float().cpu() for g in torch.autograd.grad(y, given, weights.view(y.shape))]
+        return [g.bfloat16().cpu() for g in torch.autograd.grad(y, given, weights.view(y.shape))]
 
     torch.testing.assert_close(gradients("mydev", torch.bfloat16), gradients("cpu", torch.float32))
