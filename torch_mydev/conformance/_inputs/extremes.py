@@ -112,6 +112,18 @@ def around(middle: float, spread: float) -> Change:
     return change
 
 
+def cancelling(size: float) -> Change:
+    """Along each dimension, the second half has the other sign than the first."""
+
+    def change(tensor: torch.Tensor) -> torch.Tensor:
+        changed = torch.full_like(tensor, size)
+        for dim, length in enumerate(tensor.shape):
+            changed.narrow(dim, 0, length // 2).neg_()
+        return changed
+
+    return change
+
+
 def drawn_from(values: torch.Tensor) -> Change:
     def change(tensor: torch.Tensor) -> torch.Tensor:
         seed = zlib.crc32(repr(tensor.flatten()[:4].tolist()).encode())

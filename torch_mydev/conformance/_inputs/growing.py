@@ -18,6 +18,7 @@ _PRIMES = (7, 11, 23, 53, 101, 211, 503)  # No size divides them, so they pass n
 _SIDES = (5, 9, 17, 33, 65, 129, 257, 513, 1025, 4097)
 _MOST_AXES = 7
 _ROOMY = 1 << 14  # Up to this many elements, the other axes keep their sizes.
+_NARROW = 1 << 16  # And up to this many, a size of 2.
 _WORK_PER_OP, _WORK_PER_RESULT = 100, 5000
 _MOST_PROBED = 1 << 21  # Elements.
 
@@ -54,7 +55,18 @@ class Growth:
         first = next(iter(sizes))
         is_roomy = self._sizes.elements(sizes) <= _ROOMY and not self.is_square(first)
         is_roomy &= not first.has_integer or max(lengths.values()) < 300
-        return self._resized({**({} if is_roomy else self._slim(first)), **sizes})
+        if is_roomy:
+            return self._resized(sizes)
+        # Over one key or one class, most ops have nothing to get wrong.
+        narrow = self._slim(first, 2) | sizes
+        is_small = self._sizes.elements(narrow) <= _NARROW and not first.has_integer
+        return self._resized(narrow if is_small else self._slim(first, 1) | sizes)
+
+    def alone(self, lengths: Mapping[Axis, int]) -> Any:
+        """With a size of 1 on all the other axes that allow it."""
+        first = next(iter(lengths))
+        sizes = {axis: axis.size_for(length) for axis, length in lengths.items()}
+        return self._resized(self._slim(first, 0) | sizes)
 
     def fits(self, axis: Axis, length: int, budget: int, beside: Lengths = ()) -> bool:
         return self._work_along(axis, beside)(axis.size_for(length)) <= budget
@@ -106,8 +118,9 @@ class Growth:
     def _measure_together(self, length: int) -> int | None:
         return self._work(self._sizes_together(length))
 
-    def _find_slim(self, axis: Axis) -> dict[Axis, int]:
-        """The other axes at their least, but for one, since kernels drop dimensions of size 1."""
+    def _find_slim(self, axis: Axis, wide: int) -> dict[Axis, int]:
+        """The other axes at their least. Kernels drop dimensions of size 1, so none, one or (with
+        a `wide` of 2) all keep a size of 2."""
         kept: dict[Axis, int] = {}
         others = [a for a in reversed(self.axes) if a.size > 1 and not a.places & axis.places]
         others = [other for other in others if not other.indices or other.size > 10]
@@ -118,7 +131,8 @@ class Growth:
         for other in others:
             if not any(other.places & taken.places for taken in kept):
                 is_dim = any(place.dim is not None for place in other.places)
-                for size in (1, 2, 3) if 2 in kept.values() or not is_dim else (2, 3):
+                is_wide = is_dim and (wide == 2 or (wide == 1 and 2 not in kept.values()))
+                for size in (2, 3) if is_wide else (1, 2, 3):
                     trial = {**kept, other: size, axis: self._probe(axis)}
                     if size <= other.size and self._elements(trial) is not None:
                         kept[other] = size
@@ -129,7 +143,7 @@ class Growth:
         """The parabola through three measurements."""
         first = self._probe(axis)
         sizes = (first, 2 * first + 1, 3 * first + 4)
-        others = self._slim(axis) | {other: other.size_for(length) for other, length in beside}
+        others = self._slim(axis, 1) | {other: other.size_for(length) for other, length in beside}
         works = [self._work({**others, axis: size}) for size in sizes]
         if None in works:
             return lambda size: math.inf

@@ -66,6 +66,14 @@ def at_offset(tensor: torch.Tensor) -> torch.Tensor:
     return _filled(storage.as_strided(tensor.shape, tensor.stride(), _OFFSET), tensor)
 
 
+def conjugated(tensor: torch.Tensor) -> torch.Tensor:
+    """Its memory holds the conjugates, and a flag says so."""
+    if not is_dense(tensor) or not tensor.is_complex():
+        return tensor
+    lazy = tensor.detach().conj().resolve_conj().conj()
+    return lazy.detach().requires_grad_(tensor.requires_grad)
+
+
 def guarded(tensor: torch.Tensor) -> torch.Tensor:
     """With values after its end that show if a kernel reads its last block in full."""
     if not is_dense(tensor) or not tensor.is_contiguous() or not tensor.is_floating_point():

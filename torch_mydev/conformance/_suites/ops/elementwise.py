@@ -29,7 +29,7 @@ _DIVISIONS = ("div", "floor_divide", "fmod", "remainder", "__rmod__", "gcd", "lc
 _POWERS = ("pow", "__rpow__", "ldexp", "bitwise_left_shift", "bitwise_right_shift")
 # Series and recurrences. Far out, each library has its own limits, and some never end.
 _SERIES = ("igamma", "igammac", "polygamma", "special.polygamma", "special.zeta", "digamma")
-_NUMBERS = (0.5, -0.5, 2, -1, 0, 1e-7, 1e5, math.inf, math.nan)
+_NUMBERS = (0.5, -0.5, 2, -1, 0, 1.0, 3, -2.0, 1e-7, 1e5, math.inf, math.nan)
 
 
 def makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
@@ -67,7 +67,7 @@ def makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
         if not is_inexact(dtype):
             values = extremes.integers(dtype)
             yield with_seed(values, values)
-            numbers: list[float] = [*extremes.past_exact_floats(dtype), -3, 2]
+            numbers: list[float] = [*extremes.past_exact_floats(dtype), -3, 0, 1, 2, 5]
         else:
             values = extremes.finite_floats(dtype, to_the_limits=is_checkable)
             values = torch.cat([values, extremes.beside(leaves(seed.tree), dtype)])
@@ -77,7 +77,8 @@ def makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
             tame = values[(values.abs() < 1e7) & ((values.abs() > 1e-11) | (values == 0))]
             yield with_seed(tame, tame[::3], gradients=True)
             numbers, values = list(_NUMBERS), torch.cat([values, special])
-        takes_a_number = getattr(op, "supports_rhs_python_scalar", False) and seed is seeds[0]
+        takes_a_number = seed is seeds[0] and is_binary and op.supports_one_python_scalar
+        takes_a_number |= seed is seeds[0] and is_binary and op.supports_rhs_python_scalar
         for number in numbers if takes_a_number else ():
             yield with_seed(values, number)
     # These come last, so that a device that flushes them is told of its other faults first.

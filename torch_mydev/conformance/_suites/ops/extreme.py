@@ -1,6 +1,7 @@
 """`op@extreme`: values at the edges of a dtype, wherever the op's result is defined."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -21,7 +22,8 @@ from torch_mydev.conformance._suites.ops.seeds import Derived, Maker, Seed, judg
 
 _NO_EDGES = (torch.bool, torch.complex32)
 _SORTED_OPERAND = {"searchsorted": 0, "bucketize": 1}
-_LONG_ROW = 4097  # Ties and NaN must also survive the step that joins the blocks of a row.
+# Ties and NaN must also survive idle lanes, and the step that joins the blocks of a row.
+_ROWS = (4097, 100)
 
 
 class _Variant(NamedTuple):
@@ -47,7 +49,7 @@ def quick_dtypes_of(op: OpInfo) -> list[torch.dtype]:
     return [
         torch.float16,
         torch.int64,
-        *[torch.bfloat16, torch.complex64] * traits.is_elementwise(op),
+        *[torch.bfloat16, torch.int32, torch.complex64] * traits.is_elementwise(op),
     ]
 
 
@@ -91,9 +93,9 @@ def _makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
         for variant in variants(op, seed, dtype, operands):
             yield functools.partial(make, seed, seed.moderate, variant)
         if number < 2 and (seed.picks or operands == 1) and not traits.is_quadratic(op):
-            for axis in _working_axes(seed):
-                if seed.growth.fits(axis, _LONG_ROW, 1 << 17):
-                    long = seed.growth.along({axis: _LONG_ROW})
+            for axis, length in itertools.product(_working_axes(seed), _ROWS[: 1 + (number == 0)]):
+                if seed.growth.fits(axis, length, 1 << 17):
+                    long = seed.growth.along({axis: length})
                     for variant in _in_long_rows(op, seed, dtype):
                         yield functools.partial(make, seed, long, variant)
         if run.quick and seed.is_composite:
@@ -136,6 +138,8 @@ def _floats(op: OpInfo, seed: Seed, dtype: torch.dtype, operands: int) -> Iterat
         yield _Variant(drawn_from(torch.tensor([-info.max, -math.inf], dtype=dtype)), every)
     else:  # Their squares overflow, and in float16 so do their sums.
         yield _Variant(around(4e4, 2e4) if is_half else scaled_to(1e25))
+        if is_half and traits.counts(op):
+            yield _Variant(extremes.cancelling(32000))
 
 
 def _integers(op: OpInfo, seed: Seed, dtype: torch.dtype, operands: int) -> Iterator[_Variant]:
@@ -151,6 +155,8 @@ def _integers(op: OpInfo, seed: Seed, dtype: torch.dtype, operands: int) -> Iter
 def _in_long_rows(op: OpInfo, seed: Seed, dtype: torch.dtype) -> Iterator[_Variant]:
     if seed.picks:
         yield _Variant(drawn_from(torch.arange(3)))
+        # An idle lane must not count as a zero.
+        yield from (_Variant(around(sign * 100, 8)) for sign in (1, -1)[: 1 + dtype.is_signed])
     if dtype.is_floating_point and not traits.smears(op):
         yield _Variant(holding(math.nan, at=0.9))
         yield _Variant(extremes.starting_with(-math.inf))

@@ -13,7 +13,7 @@ from torch_mydev.conformance._inputs.axes import Axis
 from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._judging.trees import leaves, tensors_in
 from torch_mydev.conformance._suites import main_dtype
-from torch_mydev.conformance._suites.ops import traits
+from torch_mydev.conformance._suites.ops import traits, workloads
 from torch_mydev.conformance._suites.ops.calls import OUT_KINDS, Forms, Layout, rules_for
 from torch_mydev.conformance._suites.ops.seeds import Derived, Seed, judge_all, seeds_of
 
@@ -43,7 +43,9 @@ class _Plan(NamedTuple):
 
 
 def dtypes_of(op: OpInfo) -> list[torch.dtype]:
-    return [] if traits.is_fixed(op) or traits.is_view(op) else list(op.supported_dtypes("cpu"))
+    if traits.is_fixed(op) or traits.is_view(op):
+        return []
+    return [*op.supported_dtypes("cpu"), *[torch.bool] * (op.name == "cumsum")]
 
 
 def quick_dtypes_of(op: OpInfo) -> list[torch.dtype]:
@@ -73,13 +75,17 @@ def _plans(op: OpInfo, seeds: list[Seed], dtype: torch.dtype, quick: bool) -> It
         return
     first, is_main = seeds[0], dtype == main_dtype(op.supported_dtypes("cpu"))
     is_elementwise = traits.is_elementwise(op)
+    for number, make in enumerate(workloads.of(op) if first.dtype == torch.float32 else ()):
+        yield _Plan(first, make, _FORMS[2] if number % 2 else _PLAIN)
     yield from _together(first, _WORK // 8, _FORMS[0])
     # Another dtype has faults of its own mostly where values are summed.
     if quick and not is_main and (is_elementwise or first.picks or first.is_composite):
         return
+    # Terms of one sign show a backward that sums in half precision.
+    in_half = Forms(summed=dtype.itemsize == 2)
     # A fault that starts at some size mostly stays, so the longest come first.
     for axis in _axes(first):
-        yield from _along(first, axis, _RAGGED, _FORMS[1] if is_elementwise else _PLAIN)
+        yield from _along(first, axis, _RAGGED, _FORMS[1] if is_elementwise else in_half)
     if (quick and first.is_composite) or (not is_main and dtype not in _WIDELY_USED):
         return
     others = seeds[1 : 2 if is_elementwise else 5]
@@ -103,6 +109,7 @@ def _plans(op: OpInfo, seeds: list[Seed], dtype: torch.dtype, quick: bool) -> It
 def _with_other_options(seed: Seed, first: Seed) -> Iterator[_Plan]:
     # Another rank of images is another kernel, with a grid of its own for batch and channels.
     has_own_grid = traits.takes_images(seed.op) and len(_axes(seed)) != len(_axes(first))
+    has_own_grid |= _rank(seed) == 1 != _rank(first)
     for number, axis in enumerate(_axes(seed)[:4]):
         yield from _along(seed, axis, _RAGGED if has_own_grid and number < 2 else _RAGGED[:4])
     yield from _last_two(seed, 131, 129)
@@ -129,14 +136,19 @@ def _in_depth(seeds: list[Seed]) -> Iterator[_Plan]:
             yield from _along(first, axis, (length,), next(forms))
         yield from _along(first, axis, (2**17 + 1, _PAST_A_GRID), work=4 * _WORK)
     yield from _in_pairs(first)
+    yield from _long_and_thin(first)
     for seed in seeds[:4]:
         yield from _last_two(seed, _ALIGNED[1], _ALIGNED[1])
     for number, seed in enumerate(seeds[1:], 1):
+        has_new_rank = _rank(seed) not in map(_rank, seeds[:number])
+        if has_new_rank:
+            yield from _long_and_thin(seed)
         if number >= 3:
             yield from _together(seed, _WORK // 8, next(forms))
         yield from _last_two(seed, 259, 257)
-        for axis in _axes(seed) if number < 10 else ():
-            is_long = number < 3 or (axis in _axes(seed)[:2] and traits.takes_images(seed.op))
+        for axis in _axes(seed) if number < 12 or has_new_rank else ():
+            is_long = number < 3 or has_new_rank
+            is_long |= axis in _axes(seed)[:2] and traits.takes_images(seed.op)
             yield from _along(seed, axis, _RAGGED if is_long else _RAGGED[:4], next(forms))
     yield from _past_float32(seeds)
 
@@ -218,6 +230,17 @@ def _in_pairs(seed: Seed) -> Iterator[_Plan]:
             if seed.growth.fits(a, length, _WORK // 2, ((b, length),)):
                 yield _Plan(seed, functools.partial(seed.growth.along, {a: length + 2, b: length}))
                 break
+
+
+def _long_and_thin(seed: Seed) -> Iterator[_Plan]:
+    """A kernel for columns or for single pixels is chosen when all but two sizes are 1."""
+    for long, short in itertools.permutations(_free_axes(seed)[:4], 2):
+        if seed.growth.fits(long, _RAGGED[2], _WORK // 8, ((short, 3),)):
+            yield _Plan(seed, functools.partial(seed.growth.alone, {long: _RAGGED[2], short: 3}))
+
+
+def _rank(seed: Seed) -> int:
+    return next((tensor.dim() for tensor in tensors_in(seed.tree)), 0)
 
 
 def _long_and_wide(seed: Seed) -> Iterator[_Plan]:

@@ -27,7 +27,7 @@ _JAGGED = {op.full_name: op for op in njt_op_db if op.supports_njt}
 
 def layouts_of(op: OpInfo) -> dict[str, Samples]:
     """By the suffix of the entry's name. The CPU may turn out to refuse some of them."""
-    layouts: dict[str, Samples] = {"": functools.partial(own, op)}
+    layouts: dict[str, Samples] = {"": functools.partial(all_own, op)}
     for name in _SPARSE_LAYOUTS:
         layout = getattr(torch, name)
         key = "SparseCPU" if layout == torch.sparse_coo else "SparseCsrCPU"
@@ -80,6 +80,23 @@ def own(op: OpInfo, dtype: torch.dtype, requires_grad: bool) -> Iterator[SampleI
     set_rng_seed(0)
     # op.sample_inputs() searches the stack for a test, which takes longer than most cases do.
     yield from op.sample_inputs_func(op, "cpu", dtype, requires_grad)
+
+
+def all_own(op: OpInfo, dtype: torch.dtype, requires_grad: bool) -> Iterator[SampleInput]:
+    """With those that the database keeps from gradcheck, such as embeddings with padding."""
+    seen = set()
+    for sample in own(op, dtype, requires_grad):
+        seen.add(_outline(sample))
+        yield sample
+    for sample in own(op, dtype, False) if requires_grad and dtype == torch.float32 else ():
+        if _outline(sample) not in seen:
+            yield transformed(sample, lambda t: t.detach().requires_grad_(t.dtype == dtype))
+
+
+def _outline(sample: SampleInput) -> str:
+    """Without the numbers, which may be drawn at random."""
+    shapes = [tensor.shape for tensor in tensors_in(arguments(sample))]
+    return repr((shapes, len(sample.args), list(sample.kwargs)))
 
 
 def _strided_nested(op: OpInfo, dtype: torch.dtype, requires_grad: bool) -> Iterator[SampleInput]:

@@ -25,7 +25,13 @@ from torch_mydev.conformance._judging.trials import Kind
 from torch_mydev.conformance._suites.ops import traits
 from torch_mydev.conformance._suites.ops.calls import Forms, call_on_cpu, judge
 from torch_mydev.conformance._suites.ops.freedoms import is_defined
-from torch_mydev.conformance._suites.ops.samples import Arguments, arguments, describe, like, own
+from torch_mydev.conformance._suites.ops.samples import (
+    Arguments,
+    all_own,
+    arguments,
+    describe,
+    like,
+)
 
 _BY_NAME = {op.full_name: op for op in op_db}
 _MOST_CONSIDERED, _MOST_SEEDS = 300, 20
@@ -126,7 +132,7 @@ def _seeds(name: str, dtype: torch.dtype) -> list[Seed]:
     op, samples = _BY_NAME[name], []
     differentiable = is_inexact(dtype) and dtype in op.supported_backward_dtypes("cpu")
     try:
-        for sample in itertools.islice(own(op, dtype, differentiable), _MOST_CONSIDERED):
+        for sample in itertools.islice(all_own(op, dtype, differentiable), _MOST_CONSIDERED):
             tensors = tensors_in(arguments(sample))
             if any(not is_dense(tensor) or tensor.numel() > _LARGEST_SEED for tensor in tensors):
                 break

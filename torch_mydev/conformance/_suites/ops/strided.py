@@ -16,7 +16,7 @@ from torch_mydev.conformance._judging.moving import OnCpu
 from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._judging.trees import tensors_in
 from torch_mydev.conformance._suites import main_dtype
-from torch_mydev.conformance._suites.ops import traits
+from torch_mydev.conformance._suites.ops import operands, traits
 from torch_mydev.conformance._suites.ops.calls import STRIDED_OUT_KINDS, Forms, Layout, rules_for
 from torch_mydev.conformance._suites.ops.samples import Arguments
 from torch_mydev.conformance._suites.ops.seeds import Derived, Maker, Seed, judge_all, seeds_of
@@ -34,7 +34,7 @@ def dtypes_of(op: OpInfo) -> list[torch.dtype]:
 
 
 def quick_dtypes_of(op: OpInfo) -> list[torch.dtype]:
-    return [torch.float16, torch.bool]
+    return [torch.float16, torch.bool, *[torch.complex64] * traits.multiplies_matrices(op)]
 
 
 def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
@@ -52,13 +52,20 @@ def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
         seeds = seeds_of(op, dtype)
         for seed in seeds[:1] if tensors_in([seed.tree for seed in seeds[:1]]) else []:
             # Narrow elements are misaligned there, so every dtype gets this.
-            offsets = Forms([Layout(at_offset)], True, STRIDED_OUT_KINDS[:1])
+            flags = [
+                Layout(layouts.conjugated, of_first, not of_first) for of_first in (True, False)
+            ]
+            offsets = Forms(
+                [Layout(at_offset), *flags * dtype.is_complex], True, STRIDED_OUT_KINDS[:1]
+            )
             yield functools.partial(make, seed, seed.moderate, offsets)
         is_main = dtype == main_dtype(op.supported_dtypes("cpu"))
         if is_main or (not run.quick and dtype in _WIDELY_USED):
             for number, seed in enumerate(seeds[: (3 if run.quick else None) if is_main else 2]):
                 for given in _variants(op, seed, number):
                     yield functools.partial(make, seed, *given)
+                for sample in operands.variants(op, seed, dtype) if is_main and number < 3 else ():
+                    yield functools.partial(Derived, sample, rules)
                 if run.quick and (seed.is_composite or traits.is_elementwise(op)):
                     return
 
@@ -79,6 +86,7 @@ def _variants(op: OpInfo, seed: Seed, number: int) -> Iterator[tuple[Any, ...]]:
     chosen = chosen or [Layout(layouts.with_gaps)]
     if number > 0:
         chosen = [Layout(at_offset), chosen[number % len(chosen)]]
+    chosen += [Layout(_reordered)] * (len(tensors) > 1 and rank > 1)
     yield tree, Forms(chosen, True, STRIDED_OUT_KINDS[1:], number == 0, summed=True)
     yield from _with_zero_strides(op, tree, number)
     if traits.is_elementwise(op):
@@ -91,7 +99,7 @@ def _variants(op: OpInfo, seed: Seed, number: int) -> Iterator[tuple[Any, ...]]:
     # With a size of 1, a tensor is in several layouts at once, and a kernel takes a short cut.
     for axis in axes if number == 0 and seed.side and not traits.takes_matrices(op) else ():
         thin = seed.growth.together(seed.side or 1, but=((axis, 1),))
-        yield thin, Forms([Layout(_reordered)])
+        yield thin, Forms([Layout(_reordered), Layout(layouts.with_padded_rows)])
         yield from itertools.islice(_with_zero_strides(op, thin, 0), rank < 3)
     if rank > 2:
         spatial = [a for a in axes if a.places <= {Place(0, rank - 1), Place(0, rank - 2)}]
@@ -103,10 +111,10 @@ def _variants(op: OpInfo, seed: Seed, number: int) -> Iterator[tuple[Any, ...]]:
 def _with_zero_strides(op: OpInfo, tree: Arguments, number: int) -> Iterator[tuple[Any, ...]]:
     """One operand at a time, along its first dimension and its last."""
     sizes = Sizes(tree)
-    operands = [n for n, x in enumerate(sizes.leaves) if torch.is_tensor(x) and x.dim()]
+    tensors = [n for n, x in enumerate(sizes.leaves) if torch.is_tensor(x) and x.dim()]
     lay_out_all = "batch_norm" not in op.name and "instance_norm" not in op.name
-    operands = operands[: 3 if lay_out_all else 1]  # Those two write to the others.
-    choices = [(n, dim) for n in operands for dim in (0, -1)[: sizes.leaves[n].dim()]]
+    tensors = tensors[: 3 if lay_out_all else 1]  # Those two write to the others.
+    choices = [(n, dim) for n in tensors for dim in (0, -1)[: sizes.leaves[n].dim()]]
     for leaf, dim in choices if number == 0 else choices[number % max(1, len(choices)) :][:1]:
         tensor = sizes.leaves[leaf]
         if not traits.takes_matrices(op) or (tensor.dim() > 2 and dim == 0):

@@ -79,6 +79,14 @@ _SMEARING = _names(r"""
     cov corrcoef linalg\.(matrix_)?norm norm multi_head.* conv_transpose.* fractional_max_pool.*
     ctc_loss linear_cross_entropy mode isin multilabel_margin_loss embedding.*
 """)
+# They work along `dim`, or on each element, whatever other dimensions there are.
+_OF_ANY_RANK = _names(r"""
+    (nan)?(sum|mean|median) prod (var|std)(_mean)? a?(max|min) aminmax arg(max|min|sort) any all sort
+    logsumexp count_nonzero cum.* logcumsumexp (log_)?softmax cat stack flip gather scatter(_add)?
+    index_(select|add|copy) masked_(fill|select) nonzero where clamp lerp tri[lu] clone matmul
+""")
+# For some empty inputs, the CPU crashes or returns memory that it has not written.
+_MISHANDLE_EMPTY = _names("multi(label)?_margin_loss embedding_bag ctc_loss pdist")
 # The last number among their arguments goes into the result.
 _TAKE_A_VALUE = _names(r"""
     fill full full_like new_full masked_fill index_fill scalar_tensor constant_pad_nd pad scatter
@@ -148,6 +156,14 @@ def smears(op: OpInfo) -> bool:
 def skips_terms(op: OpInfo) -> bool:
     """Whether a kernel may leave out a product with padding, or with what is masked."""
     return "conv" in op.name or "attention" in op.name
+
+
+def takes_any_rank(op: OpInfo) -> bool:
+    return is_elementwise(op) or _is(_OF_ANY_RANK, op)
+
+
+def mishandles_empty(op: OpInfo) -> bool:
+    return _is(_MISHANDLE_EMPTY, op)
 
 
 def takes_a_value(op: OpInfo) -> bool:
