@@ -42,6 +42,16 @@ def with_padded_channels(tensor: torch.Tensor) -> torch.Tensor:
     return padded.requires_grad_(tensor.requires_grad)
 
 
+def with_idle_strides(tensor: torch.Tensor) -> torch.Tensor:
+    """As one row of a batch: a size of 1 may have any stride in a contiguous tensor."""
+    if not is_dense(tensor) or 1 not in tensor.shape:
+        return tensor
+    moved = at_offset(tensor.detach().contiguous())
+    steps = zip(moved.shape, moved.stride(), strict=True)
+    strides = [step if size > 1 else 2 * tensor.numel() + 1 for size, step in steps]
+    return moved.as_strided(moved.shape, strides).requires_grad_(tensor.requires_grad)
+
+
 def column_major(tensor: torch.Tensor) -> torch.Tensor:
     """With no gaps, and the dimensions in the reverse order in memory."""
     return _in_order(tensor, list(reversed(range(tensor.dim()))))

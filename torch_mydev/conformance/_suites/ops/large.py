@@ -89,6 +89,9 @@ def _plans(op: OpInfo, seeds: list[Seed], dtype: torch.dtype, quick: bool) -> It
     if (quick and first.is_composite) or (not is_main and dtype not in _WIDELY_USED):
         return
     others = seeds[1 : 2 if is_elementwise else 5]
+    others += [seed for seed in seeds[5:] if _rank(seed) == 1 and 1 not in map(_rank, seeds[:5])][
+        :1
+    ]
     for seed in others[:1]:
         yield from _with_other_options(seed, first)
     if quick and not is_main:
@@ -110,8 +113,10 @@ def _with_other_options(seed: Seed, first: Seed) -> Iterator[_Plan]:
     # Another rank of images is another kernel, with a grid of its own for batch and channels.
     has_own_grid = traits.takes_images(seed.op) and len(_axes(seed)) != len(_axes(first))
     has_own_grid |= _rank(seed) == 1 != _rank(first)
-    for number, axis in enumerate(_axes(seed)[:4]):
-        yield from _along(seed, axis, _RAGGED if has_own_grid and number < 2 else _RAGGED[:4])
+    axes = _axes(seed)
+    for number, axis in enumerate(axes[:4] + axes[4:][-1:]):
+        lengths = _RAGGED if has_own_grid and number < 2 else _RAGGED[:4]
+        yield from _along(seed, axis, lengths, Forms(summed=axis.has_integer))
     yield from _last_two(seed, 131, 129)
 
 

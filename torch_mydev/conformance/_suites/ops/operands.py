@@ -68,6 +68,7 @@ def _of_higher_rank(op: OpInfo, tree: Arguments) -> Iterator[Arguments]:
 
     yield mapped(functools.partial(change, stacked, rank), tree)
     yield mapped(functools.partial(change, ending_in_ones, 5), tree)
+    yield mapped(functools.partial(change, ending_in_ones, 4), tree)  # Along the next dimension.
 
 
 def _of_mixed_dtypes(tree: Arguments) -> Iterator[Arguments]:

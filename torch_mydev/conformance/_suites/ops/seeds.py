@@ -4,9 +4,7 @@ They are made in one dtype for all of its kind, and cast last. So the search for
 once, and an int64 tensor is known to hold indices, since the values are int16.
 """
 
-import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,7 +12,6 @@ import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 
-from torch_mydev.conformance._inputs.choosing import varied
 from torch_mydev.conformance._inputs.filling import Filler
 from torch_mydev.conformance._inputs.growing import Growth
 from torch_mydev.conformance._judging.moving import is_dense, is_inexact
@@ -25,19 +22,17 @@ from torch_mydev.conformance._judging.trials import Kind
 from torch_mydev.conformance._suites.ops import traits
 from torch_mydev.conformance._suites.ops.calls import Forms, call_on_cpu, judge
 from torch_mydev.conformance._suites.ops.freedoms import is_defined
+from torch_mydev.conformance._suites.ops.picking import picked
 from torch_mydev.conformance._suites.ops.samples import (
     Arguments,
-    all_own,
     arguments,
     describe,
     like,
 )
 
 _BY_NAME = {op.full_name: op for op in op_db}
-_MOST_CONSIDERED, _MOST_SEEDS = 300, 20
-_RANDOM_BY_DEFAULT = ("dropout", "_like", "multi_head_attention_forward")
 _MOST_RANDOM = {True: 1, False: 3}  # Samples of a case, by whether the run is quick.
-_LARGEST_SEED, _MODERATE_WORK = 1 << 16, 1 << 15
+_MODERATE_WORK = 1 << 15
 
 
 class Seed:
@@ -129,36 +124,5 @@ def judge_all(op: OpInfo, makers: Iterator[Maker], run: Run) -> None:
 
 @functools.lru_cache(maxsize=4)
 def _seeds(name: str, dtype: torch.dtype) -> list[Seed]:
-    op, samples = _BY_NAME[name], []
-    differentiable = is_inexact(dtype) and dtype in op.supported_backward_dtypes("cpu")
-    try:
-        for sample in itertools.islice(all_own(op, dtype, differentiable), _MOST_CONSIDERED):
-            tensors = tensors_in(arguments(sample))
-            if any(not is_dense(tensor) or tensor.numel() > _LARGEST_SEED for tensor in tensors):
-                break
-            samples.append(sample)
-    except Exception:  # The entry's own case tells of that.
-        pass
-    steady = [sample for sample in samples if _is_steady(sample)] or samples
-    chosen = itertools.islice(varied(list(map(arguments, steady))), _MOST_SEEDS)
-    seeds = [Seed(op, steady[number], dtype) for number in chosen]
-    return [*seeds[:1], *_with_defaults(op, steady, dtype), *seeds[1:]]
-
-
-def _with_defaults(op: OpInfo, samples: list[SampleInput], dtype: torch.dtype) -> list[Seed]:
-    """Samples like to set options, and programs to leave them, and to pass matrices."""
-    fit = [s for s in samples if torch.is_tensor(s.input) and s.input.numel() > 1 and s.kwargs]
-    for sample in sorted(fit, key=lambda s: (abs(s.input.dim() - 2.1), len(s.args)))[:1]:
-        tree: Arguments = (sample.input, sample.args, {})
-        with contextlib.suppress(Exception):
-            if tensors_in(call_on_cpu(op, tree)) and not op.name.endswith(_RANDOM_BY_DEFAULT):
-                return [Seed(op, like(sample, tree), dtype)]
-    return []
-
-
-def _is_steady(sample: SampleInput) -> bool:
-    """Attention is worth more without dropout, and a norm without the NaN of a negative eps."""
-    rate = sample.args[10] if len(sample.args) > 10 else sample.kwargs.get("dropout_p")
-    if sample.kwargs.get("sorter") is not None:  # It fits only the values that it comes with.
-        return False
-    return not (isinstance(rate, float) and rate > 0) and (sample.kwargs.get("eps") or 0) >= 0
+    op = _BY_NAME[name]
+    return [Seed(op, sample, dtype) for sample in picked(op, dtype)]

@@ -99,7 +99,7 @@ def _variants(op: OpInfo, seed: Seed, number: int) -> Iterator[tuple[Any, ...]]:
     # With a size of 1, a tensor is in several layouts at once, and a kernel takes a short cut.
     for axis in axes if number == 0 and seed.side and not traits.takes_matrices(op) else ():
         thin = seed.growth.together(seed.side or 1, but=((axis, 1),))
-        yield thin, Forms([Layout(_reordered), Layout(layouts.with_padded_rows)])
+        yield thin, Forms([Layout(_reordered), Layout(layouts.with_idle_strides)])
         yield from itertools.islice(_with_zero_strides(op, thin, 0), rank < 3)
     if rank > 2:
         spatial = [a for a in axes if a.places <= {Place(0, rank - 1), Place(0, rank - 2)}]

@@ -81,9 +81,10 @@ _SMEARING = _names(r"""
 """)
 # They work along `dim`, or on each element, whatever other dimensions there are.
 _OF_ANY_RANK = _names(r"""
-    (nan)?(sum|mean|median) prod (var|std)(_mean)? a?(max|min) aminmax arg(max|min|sort) any all sort
-    logsumexp count_nonzero cum.* logcumsumexp (log_)?softmax cat stack flip gather scatter(_add)?
-    index_(select|add|copy) masked_(fill|select) nonzero where clamp lerp tri[lu] clone matmul
+    (nan)?(sum|mean|median) prod (var|std)(_mean)? a?(max|min) aminmax arg(max|min|sort) any all
+    sort logsumexp count_nonzero cum.* logcumsumexp (log_)?softmax cat stack flip gather
+    scatter(_add)? index_(select|add|copy) masked_(fill|select) nonzero where clamp lerp tri[lu]
+    clone matmul
 """)
 # For some empty inputs, the CPU crashes or returns memory that it has not written.
 _MISHANDLE_EMPTY = _names("multi(label)?_margin_loss embedding_bag ctc_loss pdist")
