@@ -10,6 +10,7 @@ from torch_mydev.conformance._judging.run import Run, Wrong
 from torch_mydev.conformance._judging.tolerances import Tolerance
 from torch_mydev.conformance._judging.trials import compare
 from torch_mydev.conformance._judging.values import difference
+from torch_mydev.conformance._suites import _exact_cuda
 
 
 def judge(on_cpu, on_device, x, **rules):
@@ -146,3 +147,13 @@ def test_an_op_that_refuses_everything_does_not_pass_as_raising():
 def test_reproducing_an_unknown_case_raises(case, words):
     with pytest.raises(ValueError, match=words):
         reproduce(case, "mydev")
+
+
+def test_cuda_is_asked_for_full_precision_only_during_a_case():
+    def allowed():
+        cublas = torch.backends.cuda.matmul
+        return cublas.allow_bf16_reduced_precision_reduction, torch.backends.cudnn.allow_tf32
+
+    with _exact_cuda():
+        assert allowed() == (False, False)
+    assert allowed() == (True, True)

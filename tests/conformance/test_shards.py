@@ -65,7 +65,9 @@ def test_a_merged_run_is_held_against_a_baseline(tmp_path):
 def test_a_shard_as_windows_saves_it(tmp_path):
     files = write_shards(tmp_path, 2)
     expected = _shards.merge(files)
-    files[0].write_bytes(files[0].read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    for file in files:
+        text = file.read_text().replace('": "wrong"', '": "Wrong "').replace("\n", "\r\n")
+        file.write_bytes(text.encode("utf-8-sig"))
     assert _shards.merge(files) == expected
 
 
@@ -79,7 +81,7 @@ def test_a_shard_as_windows_saves_it(tmp_path):
         ('"number": 2', '"number": 1', "are both shard 1"),
         ('"number": 2', '"number": 3', "these are missing: 2"),
         ('"shard"', '"other"', "is not the report of a shard"),
-        ('"seconds": 3.0', '"minutes": 3.0', "is not whole"),
+        ('"seconds": 3.0', '"minutes": 3.0', "is not as a run wrote it: 'seconds'"),
         ("/float32", "/float64", "was a report edited"),
         ("]\n}", "", "is not JSON"),
     ],

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from torch_mydev._kernels.schemas import overlaps_itself, share_storage
 from torch_mydev._kernels.table import aten, decomposes
@@ -162,6 +163,14 @@ def _index_put(
     if accumulate and x.is_floating_point() and x.itemsize == 2:
         return x.copy_(aten.index_put_(x.float(), indices, values.float(), True))
     return NotImplemented
+
+
+@decomposes(aten.max_pool2d_with_indices.default)
+def _max_pool(x: Tensor, *options: Any) -> Any:
+    if x.is_contiguous():
+        return NotImplemented
+    results = aten.max_pool2d_with_indices(x.contiguous(), *options)
+    return tuple(t.contiguous(memory_format=suggest_memory_format(x)) for t in results)
 
 
 @decomposes(aten.max_pool2d_with_indices_backward.default)

@@ -23,6 +23,7 @@ _UNFIT = (
     "*upsample*",
     # These let a NaN through where its weight is 0.
     *("grid_sampler*", "addmm", "addmv", "baddbmm", "addr"),
+    "max_pool?d_with_indices",  # In a window of -inf, it points into the padding.
     "narrow_copy",  # The CPU's kernel takes every `out` for a contiguous one.
 )
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from torch_mydev.conformance._baseline import read_baseline
+from torch_mydev.conformance._baseline import read_baseline, verdict_of
 from torch_mydev.conformance._results import Case, Report, Result, Shard
 
 
@@ -69,7 +69,7 @@ def _read(path: Path) -> tuple[Report, Shard]:
         given = fields["shard"]
         shard = Shard(int(given["number"]), int(given["of"]), str(given["digest"]))
         run = str(fields["device"]), fields["module"], str(fields["torch"]), bool(fields["quick"])
-        results = list(map(Result.from_json, fields["results"]))
+        results = [Result.from_json(x | {"verdict": verdict_of(x)}) for x in fields["results"]]
         return Report(*run, float(fields["seconds"]), results, shard), shard
     except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"the report {path} is not whole: {error!r}") from None
+        raise ValueError(f"the report {path} is not as a run wrote it: {error}") from None

@@ -50,3 +50,27 @@ def is_a_little_high(x):
 @plant("_foreach_cos")
 def forgets_all_but_the_first(tensors):
     return [tensors[0].cos(), *(tensor.clone() for tensor in tensors[1:])]
+
+
+@plant("_foreach_tan")
+def answers_on_the_host(tensors):
+    return [tensor.cpu().tan() for tensor in tensors]
+
+
+@plant("logsumexp")
+def turns_nan_into_infinity(x, dim, keepdim=False):
+    right = x.cpu().logsumexp(dim, keepdim)
+    return right.masked_fill(right.isnan(), torch.inf).to(x.device)
+
+
+@plant("linalg_qr.out")
+def writes_nothing_of_use(x, mode="reduced", *, Q, R):
+    q, r = torch.linalg.qr(x.cpu(), mode)
+    return Q.resize_(q.shape).fill_(7), R.resize_(r.shape).fill_(7)
+
+
+@plant("mode")
+def takes_the_greatest_mode(x, dim=-1, keepdim=False):
+    """That is no fault."""
+    values, indices = x.cpu().neg().mode(dim, keepdim)
+    return values.neg().to(x.device), indices.to(x.device)

@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import math
+import re
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -94,6 +95,13 @@ def assignments(name: str, tensor: torch.Tensor, *, is_moved: bool) -> list[str]
         f"storage.as_strided({list(once.shape)}, {place}).copy_({name})",
         f"{name} = storage{move}.as_strided({list(tensor.shape)}, {place}){grad}",
     ]
+
+
+def with_drawn_values(source: str) -> str:
+    """With any values in the place of those floats that are too many to list."""
+    start = r"import base64, zlib\n *(\w+) = torch.frombuffer"
+    packed = start + r"\(.*, dtype=(torch.b?float\d+)\).view(\(.*?\)).clone\(\)"
+    return re.sub(packed, r"\1 = torch.rand\3.to(\2)", source)
 
 
 def _then(name: str, lines: list[str], calls: str) -> list[str]:

@@ -73,6 +73,8 @@ def at_offset(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     storage = garbage((max(0, span) + 2 * _OFFSET,), tensor.dtype)
+    if tensor.dtype == torch.bool and tensor.all():
+        storage.zero_()
     return _filled(storage.as_strided(tensor.shape, tensor.stride(), _OFFSET), tensor)
 
 

@@ -25,6 +25,7 @@ class Rules:
     # The absolute tolerance shrinks with a result's largest value, down to this share of itself.
     least_share: float = 1
     at_limits: bool = False  # The inputs are extreme, so the CPU may be wrong too.
+    is_given_nan: bool = False
     counts_digits: bool = False  # Of each element, however small.
     is_exact: bool = False  # In its values, though not in its gradients.
     keeps_denormals: bool = False
@@ -57,6 +58,9 @@ class Rules:
             residue = self._residue(expected, gradients, terms)
             tolerance = Tolerance(tolerance.rtol, tolerance.atol + residue)
         terms = terms if self.sums else 0
+        if terms and self.at_limits and not self.is_given_nan and expected.is_floating_point():
+            # inf - inf in one order of summing is inf in another.
+            actual = actual.where(~(expected.isnan() & actual.isinf()), expected)
         fault = values.difference(
             actual, expected, tolerance, references(), terms=terms, at_limits=self.at_limits
         )

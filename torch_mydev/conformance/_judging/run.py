@@ -126,11 +126,14 @@ class Run:
         self.step("cpu")
         for count, make in enumerate(makers, 1):
             if self._only_sample in (None, count - 1):
+                self._turn_to(count - 1, "")
+                self.step("cpu")
                 sample = make()
                 self._turn_to(count - 1, describe(sample))
                 yield sample
                 if self._only_sample is not None:
                     return
+                self._turn_to(count, "")  # The search for the next one calls the CPU.
                 self.step("cpu")
         if self._only_sample is not None:
             raise ValueError(f"there is no sample {self._only_sample} among {count}")

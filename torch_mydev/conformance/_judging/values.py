@@ -61,8 +61,6 @@ def difference(
     actual, expected = comparable(actual), comparable(expected)
     wrong = ~_close(actual, expected, tolerance)
     extra = torch.zeros((), dtype=torch.float64)
-    if terms and at_limits and is_inexact(dtype):  # inf - inf in one order is inf in another.
-        wrong &= ~(expected.isnan() & actual.isinf())
     exact = None
     has_wider = wrong.any() and widest(dtype) != dtype
     for number, (narrow, wide) in enumerate(references if has_wider else ()):
@@ -93,8 +91,9 @@ def relative_difference(
     loose = Tolerance(max(4 * tolerance.rtol, 1e-3), tolerance.atol)
     actual, expected = comparable(actual), comparable(expected)
     wrong = ~_close(actual, expected, loose) & (expected != 0) & expected.isfinite()
-    for _, wide in itertools.islice(references if wrong.any() else (), 1):
-        wrong &= _close(expected, comparable(wide), tolerance)
+    rounding = Tolerance(tolerance.rtol, tolerance.atol / 4)
+    for narrow, wide in itertools.islice(references if wrong.any() else (), 3):
+        wrong &= _close(comparable(narrow), comparable(wide), rounding)
     return _fault(wrong, actual, expected, loose)
 
 

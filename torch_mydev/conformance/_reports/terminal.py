@@ -17,11 +17,9 @@ def render(report: Report, baseline: Baseline) -> str:
     lines = [line for result in new[:_MOST_LISTED] for line in _failure(result, baseline)]
     if len(new) > _MOST_LISTED:
         lines.append(f"... and {len(new) - _MOST_LISTED} more")
-    if new:
-        lines += ["", "The first is reproduced by this script. The reports have one for each.", ""]
-        script = new[0].script or ""
-        is_short = len(script) <= _LONGEST_SCRIPT
-        lines.append(textwrap.indent(script if is_short else "# It is too long to show.\n", "    "))
+    if shown := next((r for r in new if r.script and len(r.script) <= _LONGEST_SCRIPT), None):
+        lines += ["", f"This script reproduces {shown.case}. The reports have one for each.", ""]
+        lines.append(textwrap.indent(shown.script or "", "    "))
 
     lines.append(f"{title(report)}, {report.seconds:.0f} s")
     lines.append(_row("suite", [*VERDICTS, "rate"]))

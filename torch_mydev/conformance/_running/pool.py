@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch_mydev._backend.limits import usable_cores
+from torch_mydev.conformance._explaining.literals import with_drawn_values
 from torch_mydev.conformance._results import Case, Result
 from torch_mydev.conformance._running.target import Target
 
@@ -69,7 +70,7 @@ class _Worker:
         self._log.seek(0)  # The worker shares this position.
         self._place.truncate(0)
         self._asked_at = time.monotonic()
-        self._may_die |= "trials" in request
+        self._may_die |= "trials" in request or "program" in request
         with contextlib.suppress(BrokenPipeError):  # hear() tells why.
             self._requests.write(json.dumps(request).encode() + b"\n")
 
@@ -163,15 +164,23 @@ class Pool:
         """A worker that died could not write it, so another does, on the CPU."""
         body, trials = answer.pop("program", None), answer.pop("trials", 0)
         if answer["verdict"] in ("crash", "timeout") and trials and answer["check"] != "cpu":
-            worker = idle.pop() if idle else self._start()
-            worker.ask({"case": str(case), "sample": answer["sample"], "trials": trials})
-            written = worker.hear()
-            self.loaded_files += written.get("files", [])
-            self._bury(worker) if written.get("is_spent") else idle.append(worker)
-            body = written.get("program")
+            request = {"case": str(case), "sample": answer["sample"], "trials": trials}
+            body = self._ask_aside(request, idle).get("program")
+            shorter = body and with_drawn_values(body)
+            if shorter != body and answer["verdict"] == "crash":
+                dies = self._ask_aside({"program": shorter}, idle).get("verdict") == "crash"
+                body = shorter if dies else body
         if body is None:
             return self.target.script_with_runner(case, answer["sample"])
         return self.target.plain_script(body)
+
+    def _ask_aside(self, request: dict[str, Any], idle: list[_Worker]) -> dict[str, Any]:
+        worker = idle.pop() if idle else self._start()
+        worker.ask(request)
+        answer = worker.hear()
+        self.loaded_files += answer.get("files", [])
+        self._bury(worker) if answer.get("is_spent") else idle.append(worker)
+        return answer
 
     def _bury(self, worker: _Worker) -> None:
         self._workers.remove(worker)

@@ -66,6 +66,12 @@ class _Worker:
                 "device": str(self._device),
                 "variables": self._variables,
             }
+        if "program" in request:  # The parent waits to see whether this kills the worker.
+            signal.alarm(self._settings["timeout"])
+            with contextlib.suppress(Exception):
+                exec(request["program"], {"torch": torch})
+            signal.alarm(0)
+            return {}
         case = Case.parse(request["case"])
         if case.suite not in self._suites:  # The import is not the case's time.
             _suites.entries_of(case.suite)

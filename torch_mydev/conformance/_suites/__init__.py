@@ -5,7 +5,7 @@ import functools
 import importlib
 import warnings
 import zlib
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,15 +51,27 @@ def check(case: Case, run: Run) -> None:
         dtype = getattr(torch, case.dtype)
         run.require(dtype)
     torch.manual_seed(0)
-    # cuDNN rounds float32 to TF32 unless it is told not to.
-    exact = torch.backends.cudnn.flags(torch.backends.cudnn.enabled, allow_tf32=False)
-    with (
-        warnings.catch_warnings(),
-        exact if run.device.type == "cuda" else contextlib.nullcontext(),
-    ):
+    exact = _exact_cuda() if run.device.type == "cuda" else contextlib.nullcontext()
+    with warnings.catch_warnings(), exact:
         warnings.simplefilter("ignore")
         entry.check(run, dtype)
     run.finish()
+
+
+@contextlib.contextmanager
+def _exact_cuda() -> Iterator[None]:
+    """Unless told not to, cuDNN rounds float32 to TF32, and cuBLAS sums halves in halves."""
+    cublas = torch.backends.cuda.matmul
+    names = [f"allow_{half}_reduced_precision_reduction" for half in ("fp16", "bf16")]
+    before = {name: getattr(cublas, name) for name in names}
+    try:
+        for name in names:
+            setattr(cublas, name, False)
+        with torch.backends.cudnn.flags(torch.backends.cudnn.enabled, allow_tf32=False):
+            yield
+    finally:
+        for name, value in before.items():
+            setattr(cublas, name, value)
 
 
 @functools.cache

@@ -1,11 +1,12 @@
 """The ways to call an entry of `op_db` with one sample: plainly, strided, in place, with `out=`."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
@@ -24,7 +25,7 @@ from torch_mydev.conformance._judging.outcomes import aliasing, gradients
 from torch_mydev.conformance._judging.rules import Rules
 from torch_mydev.conformance._judging.run import Run, Subject, Wrong
 from torch_mydev.conformance._judging.tolerances import override_in
-from torch_mydev.conformance._judging.trees import tensors_in
+from torch_mydev.conformance._judging.trees import tensors_in, with_tensors
 from torch_mydev.conformance._judging.trials import (
     Kind,
     Outcomes,
@@ -81,7 +82,7 @@ def rules_for(op: OpInfo, run: Run, dtype: torch.dtype, **others: Any) -> Rules:
         override_in(op.decorators, run.device.type, dtype),
         values_are_undefined=op.has_nondeterministic_output,
         is_exact=traits.is_exact(op),
-        sums=not traits.is_elementwise(op),
+        sums=traits.sums(op),
         **others,
     )
 
@@ -124,13 +125,31 @@ def _check_sample(op: OpInfo, sample: SampleInput, rules: Rules, forms: Forms, r
         return _check_forms(op, sample, rules, forms, run)
     except Wrong as fault:
         # The device may have made another of the choices that the op leaves to it.
-        invariant = invariant_of(op, sample, run.outcome)
+        invariant = invariant_of(op, sample, outcome := run.outcome)
         if invariant is None:
             raise
         kind = _check_forms(invariant, sample, rules, forms, run)
         if kind == Kind.DECLARED:  # Nothing has shown the answer to be another right one.
             raise fault from None
+        if forms.outs and op.supports_out:
+            with_out = invariant_of(_through_out(op), sample, outcome) or invariant
+            trial = functools.partial(
+                _call, with_out, transformed(sample, torch.Tensor.detach), None
+            )
+            compare(run, trial, rules, "out=")
         return kind
+
+
+def _through_out(op: OpInfo) -> OpInfo:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        out = with_tensors(lambda result: result.fill_(1), op(*args, **kwargs))
+        out = out if isinstance(out, torch.Tensor) else tuple(out)
+        op(*args, **kwargs, out=out)
+        return out
+
+    changed: Any = copy.copy(op)
+    changed.op = call
+    return cast(OpInfo, changed)
 
 
 def _check_forms(op: OpInfo, sample: SampleInput, rules: Rules, forms: Forms, run: Run) -> Kind:

@@ -63,6 +63,8 @@ def makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
             values = extremes.complex_numbers(dtype)
             values = values if is_checkable else values[6:-6]
             yield with_seed(values, values)
+            if is_binary and op.supports_rhs_python_scalar and not op.name.startswith("__r"):
+                yield with_seed(torch.cat([values[6:-6], values[:1] * 0]), 2)
             continue
         if not is_inexact(dtype):
             values = extremes.integers(dtype)
@@ -72,7 +74,7 @@ def makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
             values = extremes.finite_floats(dtype, to_the_limits=is_checkable)
             values = torch.cat([values, extremes.beside(leaves(seed.tree), dtype)])
             special = torch.tensor(extremes.NON_FINITE, dtype=dtype)
-            few = values[:: 3 if is_binary else 1]
+            few = torch.cat([values[::3], torch.tensor([1, -1, 2, -2, 0.5, -0.5], dtype=dtype)])
             yield with_seed(torch.cat([values, special]), torch.cat([few, -few[:1], special]))
             tame = values[(values.abs() < 1e7) & ((values.abs() > 1e-11) | (values == 0))]
             yield with_seed(tame, tame[::3], gradients=True)

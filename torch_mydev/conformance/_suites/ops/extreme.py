@@ -73,7 +73,10 @@ def _makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
         }
         if (edges := _SORTED_OPERAND.get(op.name, -1)) in changes:
             changes[edges] = changes[edges].sort().values
-        rules = rules_for(op, run, dtype, at_limits=True, least_share=variant.least_share)
+        has_nan = any(bool(tensor.isnan().any()) for tensor in changes.values())
+        rules = rules_for(
+            op, run, dtype, at_limits=True, least_share=variant.least_share, is_given_nan=has_nan
+        )
         first, args, kwargs = sizes.replaced(changes)
         return Derived(like(sample, (first, args, {**kwargs, **variant.options})), rules)
 
@@ -143,7 +146,8 @@ def _floats(op: OpInfo, seed: Seed, dtype: torch.dtype, operands: int) -> Iterat
 
 
 def _integers(op: OpInfo, seed: Seed, dtype: torch.dtype, operands: int) -> Iterator[_Variant]:
-    if op.name in ("bincount", "unravel_index"):  # Their integers are sizes.
+    # Their integers are sizes, or are squared in float32.
+    if op.name in ("bincount", "unravel_index", "cov", "corrcoef"):
         return
     for start in extremes.past_exact_floats(dtype):
         yield _Variant(around(start, 4), slice(None))
@@ -178,7 +182,7 @@ def _extreme_numbers(op: OpInfo, seed: Seed, dtype: torch.dtype) -> Iterator[dic
         ]
     if traits.takes_a_value(op) and numbers and _is_value(op, seed, numbers[-1]):
         yield from ({numbers[-1]: value} for value in values)
-    if op.name in ("arange", "linspace") and len(numbers) > 1 and not dtype.is_floating_point:
+    if op.full_name in ("arange", "linspace") and len(numbers) > 1 and not dtype.is_floating_point:
         for start in extremes.past_exact_floats(dtype)[
             op.name == "linspace" and dtype.itemsize > 4 :
         ]:

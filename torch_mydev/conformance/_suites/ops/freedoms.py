@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 
+from torch_mydev.conformance._judging.moving import is_dense
 from torch_mydev.conformance._judging.trees import leaves, tensors_in
 
 
@@ -24,6 +25,8 @@ def invariant_of(op: OpInfo, sample: SampleInput, outcome: str) -> OpInfo | None
         return _followed_by(op, lambda results, _: results[0])
     if op.name == "topk" and not (sample.args[3:] or [sample.kwargs.get("sorted", True)])[0]:
         return _followed_by(op, _picked_values(_SELECTIONS[op.name], in_any_order=True))
+    if op.name == "mode" and is_dense(sample.input):
+        return _followed_by(op, _how_frequent)
     if op.name in _SELECTIONS and _may_pick_among_equals(sample):
         return _followed_by(op, _picked_values(_SELECTIONS[op.name]))
     return None
@@ -134,7 +137,6 @@ _SELECTIONS = {
     "sort": 0,
     "median": 0,
     "nanmedian": 0,
-    "mode": 0,
     "kthvalue": 1,
     "topk": 1,
 }
@@ -144,7 +146,7 @@ _SORT_INSIDE = ("msort", "quantile", "nanquantile", "masked.median")
 
 def _may_pick_among_equals(sample: SampleInput) -> bool:
     tensor = sample.input
-    if tensor.layout != torch.strided or tensor.is_nested or sample.kwargs.get("stable"):
+    if not is_dense(tensor) or sample.kwargs.get("stable"):
         return False
     return bool(tensor.detach().double().nan_to_num().unique().numel() < tensor.numel())
 
@@ -164,3 +166,13 @@ def _picked_values(position: int, in_any_order: bool = False) -> Callable[[Any, 
         return values, picked, indices.shape, indices.dtype, repeats
 
     return reduce
+
+
+def _how_frequent(results: Any, sample: SampleInput) -> Any:
+    """Any of the most frequent values is a mode."""
+    values, indices = results
+    dim = sample.args[0] if sample.args else sample.kwargs.get("dim", -1)
+    given = sample.input.cpu()
+    found, places = (t.cpu() if t.dim() == given.dim() else t.cpu().unsqueeze(dim) for t in results)
+    counts, is_there = (given == found).sum(dim), given.gather(dim, places) == found
+    return values.shape, values.dtype, indices.dtype, counts.tolist(), is_there.tolist()

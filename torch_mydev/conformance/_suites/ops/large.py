@@ -50,7 +50,9 @@ def dtypes_of(op: OpInfo) -> list[torch.dtype]:
 
 def quick_dtypes_of(op: OpInfo) -> list[torch.dtype]:
     """Long sums fail in half precision."""
-    return [] if traits.takes_matrices(op) else [torch.float16]
+    return (
+        [] if traits.takes_matrices(op) else [torch.float16, *[torch.bfloat16] * traits.counts(op)]
+    )
 
 
 def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
@@ -180,6 +182,8 @@ def _longest(seed: Seed, axis: Axis) -> int:
     """Where one kernel works more than its results show."""
     if _is_kernel(seed, axis):
         return 257 if len(axis.places) == 2 else 17
+    if "conv_transpose" in seed.op.name and all(p.leaf and (p.dim or 0) > 1 for p in axis.places):
+        return _BETWEEN[1]  # Its kernel, which may outgrow the image.
     if traits.takes_matrices(seed.op) and all(place.dim == 0 for place in axis.places):
         return _RAGGED[-1] if seed.tree[0].dim() > 2 else _RAGGED[3]
     if traits.takes_matrices(seed.op) or traits.is_quadratic(seed.op):

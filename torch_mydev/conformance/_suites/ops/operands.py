@@ -1,4 +1,4 @@
-"""For `op@layouts`: a call with operands that are frozen, empty, or of another rank or dtype."""
+"""For `op@layouts`: operands that are frozen, empty, shared, or of another rank or dtype."""
 
 import functools
 import itertools
@@ -23,6 +23,8 @@ def variants(op: OpInfo, seed: Seed, dtype: torch.dtype) -> Iterator[SampleInput
     sample = seed.cast(seed.tree, dtype)
     tree = arguments(sample)
     trees = [*_partly_frozen(tree), *_empty(op, seed, tree), *_of_higher_rank(op, tree)]
+    if traits.takes_matrices(op) or traits.multiplies_matrices(op) or op.name == "matmul":
+        trees += _shared_by_the_batch(tree)
     if isinstance(op, BinaryUfuncInfo) or op.name in _ALSO_PROMOTE:
         trees += _of_mixed_dtypes(tree) if dtype == torch.float32 else []
     return (like(sample, tree) for tree in trees)
@@ -34,6 +36,15 @@ def _partly_frozen(tree: Arguments) -> Iterator[Arguments]:
     trained = [n for n, x in enumerate(sizes.leaves) if torch.is_tensor(x) and x.requires_grad]
     for frozen in (trained[:1], trained[1:]) if len(trained) > 1 else ():
         yield sizes.replaced({n: sizes.leaves[n].detach() for n in frozen})
+
+
+def _shared_by_the_batch(tree: Arguments) -> Iterator[Arguments]:
+    sizes = Sizes(tree)
+    places = [n for n, x in enumerate(sizes.leaves) if torch.is_tensor(x)]
+    for n in places if len(places) == 2 else ():
+        if (batch := sizes.leaves[n]).dim() > 2 and batch.is_floating_point():
+            one = batch.detach().flatten(0, -3)[0].clone()
+            yield sizes.replaced({n: one.requires_grad_(batch.requires_grad)})
 
 
 def _empty(op: OpInfo, seed: Seed, tree: Arguments) -> Iterator[Arguments]:

@@ -22,7 +22,7 @@ from torch_mydev.conformance._suites.ops.samples import Arguments
 from torch_mydev.conformance._suites.ops.seeds import Derived, Maker, Seed, judge_all, seeds_of
 
 _WIDELY_USED = (torch.float16, torch.bfloat16, torch.int64, torch.complex64)
-_BROADCASTS = (((33, 1), (1, 35)), ((5, 33), ()), ((2, 5, 1, 9), (5, 3, 1)))
+_BROADCASTS = (((33, 1), (1, 35)), ((2, 5, 1, 9), (5, 3, 1)))
 # Beside the binary ops that take a number, these take a 0-d tensor on the CPU, on CUDA too.
 _TAKE_A_CPU_VALUE = ("masked_fill", "index_fill", "where", "lerp", "maximum", "minimum")
 
@@ -59,6 +59,8 @@ def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
                 [Layout(at_offset), *flags * dtype.is_complex], True, STRIDED_OUT_KINDS[:1]
             )
             yield functools.partial(make, seed, seed.moderate, offsets)
+            if isinstance(op, BinaryUfuncInfo):
+                yield functools.partial(make, seed, _reshaped(seed.moderate, (5, 33), ()), offsets)
         is_main = dtype == main_dtype(op.supported_dtypes("cpu"))
         if is_main or (not run.quick and dtype in _WIDELY_USED):
             for number, seed in enumerate(seeds[: (3 if run.quick else None) if is_main else 2]):
@@ -117,7 +119,12 @@ def _with_zero_strides(op: OpInfo, tree: Arguments, number: int) -> Iterator[tup
     choices = [(n, dim) for n in tensors for dim in (0, -1)[: sizes.leaves[n].dim()]]
     for leaf, dim in choices if number == 0 else choices[number % max(1, len(choices)) :][:1]:
         tensor = sizes.leaves[leaf]
-        if not traits.takes_matrices(op) or (tensor.dim() > 2 and dim == 0):
+        # A singular matrix has no inverse, and a constant row's spread is a rounding error.
+        only_the_batch = traits.takes_matrices(op) or (traits.normalises(op) and leaf == 0)
+        if tree[2].get("max_norm") is None and (
+            not only_the_batch or (tensor.dim() > 2 and dim == 0)
+        ):
+            tensor = tensor.detach() if op.name.startswith("std") else tensor
             repeated = sizes.replaced({leaf: layouts.repeated(tensor, dim)})
             lay_out = _expanded_or_reordered if dim else layouts.expanded
             yield repeated, Forms([Layout(lay_out, of_others=lay_out_all)], leaf > 0)

@@ -167,6 +167,14 @@ def mishandles_empty(op: OpInfo) -> bool:
     return _is(_MISHANDLE_EMPTY, op)
 
 
+def normalises(op: OpInfo) -> bool:
+    return re.search("(batch|group|instance|layer)_norm", op.name) is not None
+
+
+def sums(op: OpInfo) -> bool:
+    return not is_elementwise(op) and op.name not in ("lerp", "addcmul", "addcdiv")
+
+
 def takes_a_value(op: OpInfo) -> bool:
     return _is(_TAKE_A_VALUE, op)
 

@@ -64,4 +64,4 @@ def _check(name: str, run: Run, dtype: None) -> None:
 
 def _pick(op: Op, results: Any, inputs: list[torch.Tensor]) -> tuple[Any, Any]:
     results, inputs = freedoms.settled(op, results, inputs)
-    return Anywhere(results), inputs
+    return Anywhere(results) if freedoms.may_be_on_the_host(op) else results, inputs

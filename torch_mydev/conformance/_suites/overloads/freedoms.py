@@ -28,6 +28,7 @@ _FIRST_ONLY = _names(r"""
 # Each vector's sign, and the order of eigenvalues, is free. The `ops` suite judges the rest.
 _FREE_SIGNS = _names(r"_?linalg_(svd|eigh|qr) svd qr")
 _FREE_ORDER = _names(r"_?linalg_eig(vals)?")
+_ON_THE_HOST = _names(r"_shape_as_tensor")
 _NOT_PORTABLE = {
     "it is about a stream or the host, and the runtime suite has those": _names("""
         record_stream _?pin_memory _to_cpu get_device _version from_file
@@ -43,6 +44,10 @@ _NOT_PORTABLE = {
 
 def why_not_portable(op: Op) -> str | None:
     return next((why for why, names in _NOT_PORTABLE.items() if _is(names, op)), None)
+
+
+def may_be_on_the_host(op: Op) -> bool:
+    return any(_is(names, op) for names in (_ON_THE_HOST, _FREE_SIGNS, _FREE_ORDER))
 
 
 def has_undefined_values(op: Op) -> bool:

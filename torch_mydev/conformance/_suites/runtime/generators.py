@@ -85,3 +85,17 @@ def checkpoint_replays_dropout(run: Run) -> None:
     dropped = checkpoint(F.dropout, ones, use_reentrant=False)
     (gradient,) = torch.autograd.grad(dropped.sum(), ones)
     expect_same(run, "the gradient, which is the mask", gradient, dropped.detach().cpu())
+
+
+@check([torch.float32, torch.float16, torch.bfloat16], accelerator_only=False)
+def draws_stay_in_range(run: Run, dtype: torch.dtype) -> None:
+    """A rare value at an excluded end becomes an infinity in a logarithm, or a forbidden token."""
+    x = torch.empty(1 << 22, dtype=dtype, device=run.device)
+    low, high = x.uniform_(0, 4).cpu().aminmax()
+    run.expect(bool(low >= 0 and high < 4), f"uniform_(0, 4) gives values from {low} to {high}")
+    run.expect(
+        bool(x.normal_().cpu().isfinite().all()), "normal_() gives a value that is not finite"
+    )
+    low, high = x.exponential_().cpu().aminmax()
+    is_positive = low > 0 or (low == 0 and dtype == torch.float16)  # It may underflow there.
+    run.expect(bool(is_positive and high.isfinite()), f"exponential_() gives {low} to {high}")
