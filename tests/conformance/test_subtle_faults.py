@@ -56,7 +56,7 @@ def test_only_the_new_kinds_of_case_fail(results):
 def test_a_shape_shrinks_to_the_first_that_fails(results):
     script = results["ops/softmax@large/float32"]["script"]
     assert "1001" in results["ops/softmax@large/float32"]["arguments"]
-    assert "torch.ones([1, 1, 1001])" in script
+    assert "torch.ones([1, 1001])" in script
 
 
 def test_values_shrink_to_one_that_fails(results):

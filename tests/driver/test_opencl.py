@@ -135,6 +135,7 @@ def test_large_values_neither_overflow_nor_miss_their_limit():
         x = torch.tensor([-1e30, -1e10, -100, 100, 1e10, 1e25])
         assert_same_as_cpu(lambda x: F.gelu(x[1:-1], approximate="tanh"), x)
         assert_same_as_cpu(lambda x: x.std(), x)
+        assert_same_as_cpu(lambda x: x.cumprod(0), torch.ones(2**20))
         masked = torch.full((1, 3, 4, 4), -torch.inf).to(memory_format=torch.channels_last)
         for dilation in (1, 2):
             assert_same_as_cpu(lambda x: F.max_pool2d_with_indices(x, 3, 2, 1, dilation), masked)

@@ -24,6 +24,7 @@ _UNFIT = (
     # These let a NaN through where its weight is 0.
     *("grid_sampler*", "addmm", "addmv", "baddbmm", "addr"),
     "max_pool?d_with_indices",  # In a window of -inf, it points into the padding.
+    *("cumprod", "cumsum"),  # Their memory grows with the square of the length.
     "narrow_copy",  # The CPU's kernel takes every `out` for a contiguous one.
 )
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+from torch_mydev.conformance._explaining.literals import with_drawn_values
 from torch_mydev.conformance._explaining.tracing import Trace
 from torch_mydev.conformance._judging.run import Run, Wrong
 from torch_mydev.conformance._judging.snapshots import Anywhere
@@ -67,19 +68,24 @@ else:
 
 def program_for(run: Run, error: Exception) -> str | None:
     """All but its imports. None if the failure is in no trial, or the program does not show it."""
-    program = None
-    with contextlib.suppress(Exception):
+    try:
         program = _program(run, error)
-    if program is None:
+    except Exception:
         return None
+    # A tolerance fits only the values that it was measured on.
+    shorter = [] if getattr(error, "fault", None) else [with_drawn_values(program)]
+    kind = AssertionError if isinstance(error, Wrong) else type(error)
+    return next((p for p in dict.fromkeys([*shorter, program]) if _raises(p, kind)), None)
+
+
+def _raises(program: str, kind: type[Exception]) -> bool:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             exec(program, {"torch": torch, "print": lambda *_: None})
     except Exception as raised:
-        kind = AssertionError if isinstance(error, Wrong) else type(error)
-        return program if isinstance(raised, kind) else None
-    return None
+        return isinstance(raised, kind)
+    return False
 
 
 def program_that_dies(run: Run, device: torch.device) -> str:

@@ -115,7 +115,7 @@ def call_on_cpu(op: OpInfo, tree: Arguments) -> Any:
     sample = SampleInput(tree[0], args=tree[1], kwargs=tree[2])
     if not is_defined(op, sample):
         raise ValueError("its result is not defined")
-    args, kwargs = _moved(op, sample, Mover(torch.device("cpu")))
+    args, kwargs = moved(op, sample, Mover(torch.device("cpu")))
     with not_seeding_themselves():
         return op(*args, **kwargs)
 
@@ -192,7 +192,7 @@ def _overlaps_itself(value: Any) -> bool:
     return any(is_dense(t) and 0 in t.stride() for t in tensors_in(value))
 
 
-def _moved(op: OpInfo, sample: SampleInput, move: Mover) -> tuple[list[Any], dict[str, Any]]:
+def moved(op: OpInfo, sample: SampleInput, move: Mover) -> tuple[list[Any], dict[str, Any]]:
     args = sample.args
     if op.name == "tensor_split":  # A tensor of split points stays on the CPU, on every device.
         args = tuple(OnCpu(arg) if isinstance(arg, torch.Tensor) else arg for arg in args)
@@ -203,7 +203,7 @@ def _moved(op: OpInfo, sample: SampleInput, move: Mover) -> tuple[list[Any], dic
 
 
 def _call(op: OpInfo, sample: SampleInput, lay_out: LayOut | None, move: Mover) -> Outcomes:
-    args, kwargs = _moved(op, sample, move)
+    args, kwargs = moved(op, sample, move)
     inputs = move.copies_in((args, kwargs))
     results = op(*args, **kwargs)
     yield "values", results
@@ -222,7 +222,7 @@ def _strides_that_matter(tensor: torch.Tensor) -> str:
 
 
 def _call_in_place(op: OpInfo, sample: SampleInput, move: Mover) -> Outcomes:
-    args, kwargs = _moved(op, sample, move)
+    args, kwargs = moved(op, sample, move)
     inputs = move.copies_in((args, kwargs))
     # A view sees the change only if the op wrote to the tensor's memory.
     views = [tensor.detach() for tensor in inputs[:1] if is_dense(tensor)]
@@ -234,7 +234,7 @@ def _call_in_place(op: OpInfo, sample: SampleInput, move: Mover) -> Outcomes:
 
 
 def _call_with_out(op: OpInfo, sample: SampleInput, prototype: Any, move: Mover) -> Outcomes:
-    args, kwargs = _moved(op, sample, move)
+    args, kwargs = moved(op, sample, move)
     out = move(prototype)
     views = [tensor.detach() for tensor in tensors_in(out) if is_dense(tensor)]
     results = op(*args, **kwargs, out=out)
@@ -259,7 +259,7 @@ def _neighbours(views: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def _out_for(op: OpInfo, sample: SampleInput, make_out: LayOut) -> Any:
     """Something to pass as `out`, or None if the results have no such form."""
-    args, kwargs = _moved(op, sample, Mover(torch.device("cpu")))
+    args, kwargs = moved(op, sample, Mover(torch.device("cpu")))
     try:
         results = op(*args, **kwargs)
         outs = [make_out(t) if is_dense(t) else torch.zeros_like(t) for t in tensors_in(results)]

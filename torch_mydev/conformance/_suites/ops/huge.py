@@ -4,13 +4,14 @@ Each entry gets a small sample whose rows lie far apart in one large storage. A 
 a tensor that really has so many elements. No case holds more than 9 GiB at once.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 from unittest import SkipTest
 
 import torch
-from torch.testing._internal.opinfo.core import OpInfo
+from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 
 from torch_mydev.conformance._inputs.filling import noise
 from torch_mydev.conformance._judging.describing import describe_call
@@ -20,14 +21,15 @@ from torch_mydev.conformance._judging.run import Run
 from torch_mydev.conformance._judging.trials import Outcomes, Trial, compare
 from torch_mydev.conformance._suites import Entry
 from torch_mydev.conformance._suites.ops import traits
-from torch_mydev.conformance._suites.ops.calls import rules_for
-from torch_mydev.conformance._suites.ops.samples import Arguments, arguments, describe
+from torch_mydev.conformance._suites.ops.calls import moved, not_seeding_themselves, rules_for
+from torch_mydev.conformance._suites.ops.samples import describe
 from torch_mydev.conformance._suites.ops.seeds import seeds_of
 
 _FAR = 2**31 + 2**16
 _SMALL_DTYPES = (torch.uint8, torch.float16, torch.bfloat16)
 # Their results keep the strides of their input, and so would be as large.
 _KEEP_STRIDES = ("diagonal_scatter", "select_scatter", "slice_scatter")
+_NEED_NO_GAPS = ("view", "view_as", "native_group_norm")
 
 _COLUMNS, _PERIOD = 4096, 61
 _DENSE_BYTES = 2**32
@@ -54,7 +56,7 @@ _DENSE: dict[str, tuple[torch.dtype, Callable[[torch.Tensor], torch.Tensor]]] = 
 
 
 def dtypes_of(op: OpInfo) -> list[torch.dtype]:
-    if op.is_factory_function or traits.is_fixed(op) or op.name in _KEEP_STRIDES:
+    if op.is_factory_function or traits.is_fixed(op) or op.name in _KEEP_STRIDES + _NEED_NO_GAPS:
         return []
     return [dtype for dtype in _SMALL_DTYPES if dtype in op.supported_dtypes("cpu")][:1]
 
@@ -66,7 +68,7 @@ def quick_dtypes_of(op: OpInfo) -> list[torch.dtype]:
 def check(op: OpInfo, run: Run, dtype: torch.dtype) -> None:
     seeds = [s for s in seeds_of(op, dtype) if torch.is_tensor(s.tree[0]) and s.tree[0].numel() > 1]
     for sample in run.samples([seed.cast(seed.tree, dtype) for seed in seeds[:1]], describe):
-        trial = functools.partial(_far_apart, op, arguments(sample))
+        trial = functools.partial(_far_apart, op, sample)
         _compare(run, trial, rules_for(op, run, dtype))
 
 
@@ -77,8 +79,8 @@ def dense_entries() -> dict[str, Entry]:
     }
 
 
-def _far_apart(op: OpInfo, tree: Arguments, move: Mover) -> Outcomes:
-    x, args, kwargs = move(tree)
+def _far_apart(op: OpInfo, sample: SampleInput, move: Mover) -> Outcomes:
+    (x, *args), kwargs = moved(op, sample, move)
     far = x
     # The CPU needs no such storage to know the answer, unless a script is being written.
     if move.device.type != "cpu" or move.is_traced:
@@ -112,6 +114,10 @@ def _last(x: torch.Tensor, count: int) -> torch.Tensor:
 
 def _compare(run: Run, trial: Trial, rules: Rules) -> None:
     try:
-        compare(run, trial, rules)
+        with not_seeding_themselves():
+            compare(run, trial, rules)
     except torch.OutOfMemoryError:
         raise SkipTest(f"{run.device} has too little memory") from None
+    finally:  # The device's memory may be the host's, which the next case's reference needs.
+        with contextlib.suppress(RuntimeError):
+            torch.accelerator.empty_cache()

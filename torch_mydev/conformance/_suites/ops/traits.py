@@ -86,8 +86,8 @@ _OF_ANY_RANK = _names(r"""
     scatter(_add)? index_(select|add|copy) masked_(fill|select) nonzero where clamp lerp tri[lu]
     clone matmul
 """)
-# For some empty inputs, the CPU crashes or returns memory that it has not written.
-_MISHANDLE_EMPTY = _names("multi(label)?_margin_loss embedding_bag ctc_loss pdist")
+# For some empty inputs, the CPU crashes, or returns a wrong shape or unwritten memory.
+_MISHANDLE_EMPTY = _names("multi(label)?_margin_loss embedding_bag ctc_loss pdist pixel_.*")
 # The last number among their arguments goes into the result.
 _TAKE_A_VALUE = _names(r"""
     fill full full_like new_full masked_fill index_fill scalar_tensor constant_pad_nd pad scatter

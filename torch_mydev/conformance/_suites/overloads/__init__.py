@@ -58,7 +58,7 @@ def _check(name: str, run: Run, dtype: None) -> None:
                 sums=torch.Tag.pointwise not in op.tags,
             )
             # The kernels behind many do not check their sizes, so the CPU can't tell a valid call.
-            is_public = not re.search("^_|native_|backward", name.removeprefix("aten::"))
+            is_public = not re.search("^_(?!foreach)|native_|backward", name.removeprefix("aten::"))
             judge_call(run, op, given, rules, functools.partial(_pick, op), may_shrink=is_public)
 
 
