@@ -135,7 +135,7 @@ def _floats(op: OpInfo, seed: Seed, dtype: torch.dtype, operands: int) -> Iterat
     yield _Variant(drawn_from(torch.tensor([-0.0, 0, 0, 1, -1, 2])), every, has_gradient=True)
     if bounds := [x for key, x in seed.tree[2].items() if key in ("min", "max") and x is not None]:
         yield _Variant(drawn_from(extremes.beside(bounds, dtype)))
-    if seed.picks:
+    if seed.picks and "alpha" not in seed.tree[2]:  # With an alpha of 0, addr only seems to pick.
         edges = [info.max, -info.max, info.max / 2, 0, *extremes.denormals(dtype).tolist()]
         yield _Variant(drawn_from(torch.tensor(edges, dtype=dtype)), every, least_share=0)
         yield _Variant(drawn_from(torch.tensor([-info.max, -math.inf], dtype=dtype)), every)

@@ -23,6 +23,8 @@ def invariant_of(op: OpInfo, sample: SampleInput, outcome: str) -> OpInfo | None
     if op.name in ("native_batch_norm", "_native_batch_norm_legit") and not sample.args[-3]:
         # In evaluation, what it saves for backward is the device's own business.
         return _followed_by(op, lambda results, _: results[0])
+    if op.name in _SAVE_STATISTICS:  # For halves, CUDA's are float32.
+        return _followed_by(op, lambda results, _: [t.to(results[0].dtype) for t in results[:3]])
     if op.name == "topk" and not (sample.args[3:] or [sample.kwargs.get("sorted", True)])[0]:
         return _followed_by(op, _picked_values(_SELECTIONS[op.name], in_any_order=True))
     if op.name == "mode" and is_dense(sample.input):
@@ -131,6 +133,12 @@ _FACTORISATIONS: dict[str, Callable[..., list[torch.Tensor]]] = {
     ),
 }
 
+_SAVE_STATISTICS = (
+    "native_layer_norm",
+    "native_batch_norm",
+    "_native_batch_norm_legit",
+    "_batch_norm_with_update",
+)
 # They return indices, which are free among equal values. By op, where `dim` is in the arguments.
 _SELECTIONS = {
     "argsort": 0,

@@ -28,7 +28,7 @@ def picked(op: OpInfo, dtype: torch.dtype) -> list[SampleInput]:
             samples.append(sample)
     except Exception:  # The entry's own case tells of that.
         pass
-    steady = [sample for sample in samples if _is_steady(sample)] or samples
+    steady = [sample for sample in samples if _is_steady(op, sample)] or samples
     chosen = itertools.islice(varied(list(map(arguments, steady))), _MOST_SEEDS)
     if not (found := [steady[number] for number in chosen]):
         return []
@@ -85,9 +85,10 @@ def _rank(sample: SampleInput) -> int:
     return next((tensor.dim() for tensor in tensors_in(arguments(sample))), 0)
 
 
-def _is_steady(sample: SampleInput) -> bool:
+def _is_steady(op: OpInfo, sample: SampleInput) -> bool:
     """Attention is worth more without dropout, and a norm without the NaN of a negative eps."""
     rate = sample.args[10] if len(sample.args) > 10 else sample.kwargs.get("dropout_p")
     if sample.kwargs.get("sorter") is not None:  # It fits only the values that it comes with.
         return False
-    return not (isinstance(rate, float) and rate > 0) and (sample.kwargs.get("eps") or 0) >= 0
+    eps = sample.kwargs.get("eps", (0, *sample.args)[-1] if traits.normalises(op) else 0)
+    return not (isinstance(rate, float) and rate > 0) and not (isinstance(eps, float) and eps < 0)
