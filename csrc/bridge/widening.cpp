@@ -112,12 +112,11 @@ std::optional<at::ScalarType> dtype_to_widen(const c10::FunctionSchema& schema,
   if (kMultipliers.contains(schema.name())) {
     // On a few values the copies take longer than the slow product. Convolutions still need them
     // for their sums, which stall unless they are oneDNN's. Its transposed ones stall too, or read
-    // out of bounds, and with AMX so does its backward for a volume of some thousand rows.
+    // out of bounds, and with AMX so do those of volumes that are tall or one column wide.
     constexpr int64_t kFewValues = 256;
     const bool convolves = schema.name().find("convolution") != std::string::npos;
     const bool trips_onednn =
-        convolves && (argument("transposed").is(true) ||
-                      (schema.name().ends_with("backward") && values[0].toTensor().dim() == 5));
+        convolves && (argument("transposed").is(true) || values[0].toTensor().dim() == 5);
     if (has_sparse || (multiplies_fast(dtype) && !trips_onednn) ||
         (largest <= kFewValues && !convolves)) {
       return std::nullopt;

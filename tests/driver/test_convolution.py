@@ -167,16 +167,19 @@ def test_a_wrong_call_gets_torchs_error(weight, options, message):
     ("shape", "weight", "options"),
     [
         ((1, 1, 1, 1026, 3), (1, 1, 1, 2, 3), ([1], [0], [1], False, [0], 1)),
+        ((2, 1, 5, 7, 7), (1, 1, 1, 3, 7), ([2], [0], [1], False, [0], 1)),
         ((1, 1, 1, 1), (1, 1, 5, 4), ([2], [2], [1], True, [1], 1)),
     ],
 )
-def test_bfloat16_gradients_for_which_onednn_goes_out_of_bounds(shape, weight, options):
+def test_bfloat16_shapes_for_which_onednn_goes_out_of_bounds(shape, weight, options):
     def gradients(device, dtype):
         given = [
             torch.ones(s, dtype=dtype, device=device).requires_grad_() for s in (shape, weight)
         ]
         y = torch.convolution(*given, None, *options)
         weights = torch.full([2 * y.numel()], 0.5, dtype=dtype, device=device)[: y.numel()]
-        return [g.bfloat16().cpu() for g in torch.autograd.grad(y, given, weights.view(y.shape))]
+        return [
+            t.bfloat16().cpu() for t in (y, *torch.autograd.grad(y, given, weights.view(y.shape)))
+        ]
 
     torch.testing.assert_close(gradients("mydev", torch.bfloat16), gradients("cpu", torch.float32))

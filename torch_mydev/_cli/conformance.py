@@ -30,7 +30,7 @@ _FAILED, _COULD_NOT_RUN, _INTERRUPTED = 1, 2, 130
 _NEEDS = ("expecttest", "numpy", "tqdm")
 _REPORTS = {"--json": json_report, "--html": html, "--junit": junit}
 _SHORT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}
-_MOST_DEFAULT_JOBS, _BYTES_PER_WORKER = 8, 1 << 30
+_MOST_DEFAULT_JOBS, _BYTES_PER_WORKER = 8, 2 << 30
 
 
 def add_to(commands: argparse._SubParsersAction[argparse.ArgumentParser]) -> None:

@@ -267,14 +267,18 @@ def _long_and_wide(seed: Seed) -> Iterator[_Plan]:
 def _past_float32(seeds: list[Seed]) -> Iterator[_Plan]:
     """An index or a count that is kept in float32 is exact up to 2^24."""
     seed = next((seed for seed in seeds if seed.growth.axes), None)
-    if seed and traits.counts(seed.op):
-        along_first = next((s for s in seeds if len(s.growth.axes) > 1 and _names_dim_0(s)), seed)
-        for one, place in ((seed, 0), (along_first, -1)):
-            many = functools.partial(one.growth.along, {one.growth.axes[place]: 2**23 + 1})
-            yield _Plan(one, many, has_gradient=False)
-        *others, last = seed.growth.axes
-        lengths = {last: _PAST_FLOAT32} | dict.fromkeys(others, 1)
-        yield _Plan(seed, functools.partial(seed.growth.along, lengths), has_gradient=False)
+    if seed is None or not traits.counts(seed.op):
+        return
+    if seed.op.name == "topk":  # With its k, the other axes would take gigabytes.
+        yield _Plan(seed, lambda: (torch.arange(0.0, _PAST_FLOAT32), (5,), {}), has_gradient=False)
+        return
+    along_first = next((s for s in seeds if len(s.growth.axes) > 1 and _names_dim_0(s)), seed)
+    for one, place in ((seed, 0), (along_first, -1)):
+        many = functools.partial(one.growth.along, {one.growth.axes[place]: 2**23 + 1})
+        yield _Plan(one, many, has_gradient=False)
+    *others, last = seed.growth.axes
+    lengths = {last: _PAST_FLOAT32} | dict.fromkeys(others, 1)
+    yield _Plan(seed, functools.partial(seed.growth.along, lengths), has_gradient=False)
 
 
 def _names_dim_0(seed: Seed) -> bool:

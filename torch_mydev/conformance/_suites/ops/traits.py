@@ -49,7 +49,7 @@ _QUADRATIC = _names(r"""
 # Few ops can be afforded at 2^24 elements. These count or number what they go through.
 _COUNTING = re.compile(
     "sum|mean|var|amax|argmax|argmin|max|any|all|count_nonzero|nonzero|sort|topk|cumsum|cummax|median"
-    "|softmax|native_layer_norm|masked_select|index_select|gather|flip|arange|linalg.vector_norm"
+    "|softmax|native_layer_norm|masked_select|index_select|flip|arange|linalg.vector_norm"
 )
 # Their other arguments only fit the very sizes and values that they come with.
 _FIXED = _names(r"""
