@@ -54,6 +54,13 @@ def is_defined(op: OpInfo, sample: SampleInput) -> bool:
     if "batch_norm" in op.name:
         has_spread = sample.input.dim() > 1 and sample.input.numel() > sample.input.shape[1]
         return has_spread and all(t.shape == sample.input.shape[1:2] for t in tensors_in(given[1:]))
+    if op.name == "nn.functional.scaled_dot_product_attention":
+        query, key, value = (tensor.shape for tensor in given[:3])
+        shares_heads = sample.kwargs.get("enable_gqa") and query[-3] % max(1, key[-3]) == 0
+        fits = query[:-2] == key[:-2] or (shares_heads and query[0] == key[0])
+        return key[:-1] == value[:-1] and bool(fits or len(query) != len(key))
+    if op.name.startswith("fft.") and op.name.endswith(("2", "n")):
+        return given[0].dim() < 3 or max(given[0].shape) < 70  # Past that, MKL overruns a buffer.
     if op.name == "native_group_norm":
         return bool(given[0].shape[:2] == tuple(given[3:5]))
     if "max_pool" in op.name and "dilation" in sample.kwargs:  # A window may hold only padding.

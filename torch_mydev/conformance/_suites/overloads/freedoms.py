@@ -28,7 +28,10 @@ _FIRST_ONLY = _names(r"""
 # Each vector's sign, and the order of eigenvalues, is free. The `ops` suite judges the rest.
 _FREE_SIGNS = _names(r"_?linalg_(svd|eigh|qr) svd qr")
 _FREE_ORDER = _names(r"_?linalg_eig(vals)?")
-_ON_THE_HOST = _names(r"_shape_as_tensor")
+_ON_THE_HOST = _names(r"""
+    _shape_as_tensor _nested_tensor_(size|storage_offsets|strides)
+    _(pack_padded|pad_packed)_sequence
+""")
 _NOT_PORTABLE = {
     "it is about a stream or the host, and the runtime suite has those": _names("""
         record_stream _?pin_memory _to_cpu get_device _version from_file
