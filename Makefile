@@ -87,9 +87,9 @@ conformance-quick: build $(INSTALLED)-conformance
 conformance: build $(INSTALLED)-conformance
 	$(CONFORMANCE) --json build/conformance.json --html build/conformance.html
 
-# How many planted bugs each mode finds.
+# How many planted bugs each mode finds. It needs 9 GiB.
 conformance-power: build $(INSTALLED)-conformance
-	$(BIN)/python benchmarks/conformance_power.py $(ARGS)
+	$(BIN)/python benchmarks/conformance_power.py --huge $(ARGS)
 
 # Each way to install the package.
 test-install: build $(INSTALLED)-test

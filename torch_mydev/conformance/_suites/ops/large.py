@@ -194,6 +194,7 @@ def _longest(seed: Seed, axis: Axis) -> int:
 def _is_kernel(seed: Seed, axis: Axis) -> bool:
     """Of a convolution or a pool, with its image. Channels are linked at dimension 0 or 1."""
     is_spatial = all(place.dim is None or place.dim > 1 for place in axis.places)
+    is_spatial |= any(place.leaf == 1 and (place.dim or 0) > 1 for place in axis.places)
     return traits.slides(seed.op) and len(axis.places) > 1 and (axis.is_window or is_spatial)
 
 
