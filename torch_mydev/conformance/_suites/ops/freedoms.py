@@ -58,9 +58,10 @@ def is_defined(op: OpInfo, sample: SampleInput) -> bool:
         query, key, value = (tensor.shape for tensor in given[:3])
         shares_heads = sample.kwargs.get("enable_gqa") and query[-3] % max(1, key[-3]) == 0
         fits = query[:-2] == key[:-2] or (shares_heads and query[0] == key[0])
-        return key[:-1] == value[:-1] and bool(fits or len(query) != len(key))
+        return bool(key[:-1] == value[:-1] and (fits or len(query) != len(key)))
     if op.name.startswith("fft.") and op.name.endswith(("2", "n")):
-        return given[0].dim() < 3 or max(given[0].shape) < 70  # Past that, MKL overruns a buffer.
+        # Past that, MKL overruns a buffer.
+        return bool(given[0].dim() < 3 or max(given[0].shape) < 70)
     if op.name == "native_group_norm":
         return bool(given[0].shape[:2] == tuple(given[3:5]))
     if "max_pool" in op.name and "dilation" in sample.kwargs:  # A window may hold only padding.
