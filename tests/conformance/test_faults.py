@@ -100,7 +100,7 @@ def test_status_progress_and_files(outcome, folder):
 
 @pytest.mark.parametrize(
     ("case", "status", "words"),
-    [("ops/tanh/float32", 1, "elements differ"), ("ops/atan/float32", -11, "")],
+    [("ops/tanh/float32", 1, "are not close"), ("ops/atan/float32", -11, "")],
 )
 def test_script_reproduces_the_failure(outcome, folder, case, status, words):
     script = outcome[1][case]["script"]
