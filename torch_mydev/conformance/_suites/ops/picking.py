@@ -25,10 +25,10 @@ def picked(op: OpInfo, dtype: torch.dtype) -> list[SampleInput]:
             tensors = tensors_in(arguments(sample))
             if any(not is_dense(tensor) or tensor.numel() > _LARGEST_SEED for tensor in tensors):
                 break
-            samples.append(sample)
+            samples.append(_with_positive_eps(sample) if traits.normalises(op) else sample)
     except Exception:  # The entry's own case tells of that.
         pass
-    steady = [sample for sample in samples if _is_steady(op, sample)] or samples
+    steady = [sample for sample in samples if _is_steady(sample)] or samples
     chosen = itertools.islice(varied(list(map(arguments, steady))), _MOST_SEEDS)
     if not (found := [steady[number] for number in chosen]):
         return []
@@ -85,10 +85,17 @@ def _rank(sample: SampleInput) -> int:
     return next((tensor.dim() for tensor in tensors_in(arguments(sample))), 0)
 
 
-def _is_steady(op: OpInfo, sample: SampleInput) -> bool:
+def _with_positive_eps(sample: SampleInput) -> SampleInput:
+    """With a negative one, a norm is NaN or infinite by the luck of rounding."""
+    first, args, kwargs = arguments(sample)
+    if args and isinstance(args[-1], float):
+        args = (*args[:-1], abs(args[-1]))
+    return like(sample, (first, args, kwargs))
+
+
+def _is_steady(sample: SampleInput) -> bool:
     """Attention is worth more without dropout, and a norm without the NaN of a negative eps."""
     rate = sample.args[10] if len(sample.args) > 10 else sample.kwargs.get("dropout_p")
     if sample.kwargs.get("sorter") is not None:  # It fits only the values that it comes with.
         return False
-    eps = sample.kwargs.get("eps", (0, *sample.args)[-1] if traits.normalises(op) else 0)
-    return not (isinstance(rate, float) and rate > 0) and not (isinstance(eps, float) and eps < 0)
+    return not (isinstance(rate, float) and rate > 0) and (sample.kwargs.get("eps") or 0) >= 0
