@@ -90,6 +90,8 @@ class Seed:
             made = value.detach()
             if self.holds_values(value) and dtype != self.dtype:
                 made = (made if dtype.is_signed else made.abs()).to(dtype)
+            elif self.op.name == "cov" and made.is_floating_point() and dtype == torch.complex128:
+                made = made.double()  # Or its weights would be summed less exactly than is asked.
             return made.requires_grad_(value.requires_grad and gradients)
 
         return like(self.sample, mapped(convert, tree))
