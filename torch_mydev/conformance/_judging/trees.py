@@ -36,5 +36,10 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return found
 
 
+def rank_of(tree: Any) -> int:
+    """That of its first tensor, or 0."""
+    return next((tensor.dim() for tensor in tensors_in(tree)), 0)
+
+
 def with_tensors(change: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return mapped(lambda leaf: change(leaf) if isinstance(leaf, torch.Tensor) else leaf, tree)

@@ -44,6 +44,7 @@ def makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
         keeps_signs=is_standard,
     )
     is_binary = isinstance(op, BinaryUfuncInfo)
+    takes_a_number = is_binary and (op.supports_one_python_scalar or op.supports_rhs_python_scalar)
 
     def make(seed: Seed, left: Any, right: Any, gradients: bool = False, **more: Any) -> Derived:
         sample = seed.cast(seed.tree, dtype)
@@ -79,9 +80,7 @@ def makers(op: OpInfo, run: Run, dtype: torch.dtype) -> Iterator[Maker]:
             tame = values[(values.abs() < 1e7) & ((values.abs() > 1e-11) | (values == 0))]
             yield with_seed(tame, tame[::3], gradients=True)
             numbers, values = list(_NUMBERS), torch.cat([values, special])
-        takes_a_number = seed is seeds[0] and is_binary and op.supports_one_python_scalar
-        takes_a_number |= seed is seeds[0] and is_binary and op.supports_rhs_python_scalar
-        for number in numbers if takes_a_number else ():
+        for number in numbers if takes_a_number and seed is seeds[0] else ():
             yield with_seed(values, number)
     # These come last, so that a device that flushes them is told of its other faults first.
     for seed in seeds[:1] if dtype.is_floating_point and is_checkable else ():

@@ -11,7 +11,7 @@ from torch.testing._internal.opinfo.core import OpInfo
 from torch_mydev.conformance._inputs import layouts
 from torch_mydev.conformance._inputs.axes import Axis
 from torch_mydev.conformance._judging.run import Run
-from torch_mydev.conformance._judging.trees import leaves, tensors_in
+from torch_mydev.conformance._judging.trees import leaves, rank_of, tensors_in
 from torch_mydev.conformance._suites import main_dtype
 from torch_mydev.conformance._suites.ops import traits, workloads
 from torch_mydev.conformance._suites.ops.calls import OUT_KINDS, Forms, Layout, rules_for
@@ -91,9 +91,8 @@ def _plans(op: OpInfo, seeds: list[Seed], dtype: torch.dtype, quick: bool) -> It
     if (quick and first.is_composite) or (not is_main and dtype not in _WIDELY_USED):
         return
     others = seeds[1 : 2 if is_elementwise else 5]
-    others += [seed for seed in seeds[5:] if _rank(seed) == 1 and 1 not in map(_rank, seeds[:5])][
-        :1
-    ]
+    if 1 not in map(_rank, seeds[:5]):
+        others += [seed for seed in seeds[5:] if _rank(seed) == 1][:1]
     for seed in others[:1]:
         yield from _with_other_options(seed, first)
     if quick and not is_main:
@@ -250,7 +249,7 @@ def _long_and_thin(seed: Seed) -> Iterator[_Plan]:
 
 
 def _rank(seed: Seed) -> int:
-    return next((tensor.dim() for tensor in tensors_in(seed.tree)), 0)
+    return rank_of(seed.tree)
 
 
 def _long_and_wide(seed: Seed) -> Iterator[_Plan]:

@@ -10,7 +10,7 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, OpInfo, SampleI
 
 from torch_mydev.conformance._inputs.axes import Sizes
 from torch_mydev.conformance._inputs.extremes import Change
-from torch_mydev.conformance._judging.trees import mapped, tensors_in, with_tensors
+from torch_mydev.conformance._judging.trees import mapped, rank_of, with_tensors
 from torch_mydev.conformance._suites.ops import traits
 from torch_mydev.conformance._suites.ops.samples import Arguments, arguments, like
 from torch_mydev.conformance._suites.ops.seeds import Seed
@@ -59,7 +59,7 @@ def _empty(op: OpInfo, seed: Seed, tree: Arguments) -> Iterator[Arguments]:
 
 def _of_higher_rank(op: OpInfo, tree: Arguments) -> Iterator[Arguments]:
     """Past four dimensions, kernels fold some together, and `dim` must follow."""
-    rank = next((tensor.dim() for tensor in tensors_in(tree)), 0)
+    rank = rank_of(tree)
     if not 0 < rank < 5 or not traits.takes_any_rank(op):
         return
 

@@ -8,7 +8,7 @@ from torch.testing._internal.opinfo.core import OpInfo, SampleInput
 
 from torch_mydev.conformance._inputs.choosing import varied
 from torch_mydev.conformance._judging.moving import is_dense, is_inexact
-from torch_mydev.conformance._judging.trees import tensors_in, with_tensors
+from torch_mydev.conformance._judging.trees import rank_of, tensors_in, with_tensors
 from torch_mydev.conformance._suites.ops import traits
 from torch_mydev.conformance._suites.ops.calls import call_on_cpu
 from torch_mydev.conformance._suites.ops.samples import all_own, arguments, like
@@ -82,7 +82,7 @@ def _works(op: OpInfo, sample: SampleInput) -> bool:
 
 
 def _rank(sample: SampleInput) -> int:
-    return next((tensor.dim() for tensor in tensors_in(arguments(sample))), 0)
+    return rank_of(arguments(sample))
 
 
 def _with_positive_eps(sample: SampleInput) -> SampleInput:
