@@ -177,6 +177,10 @@ def _start_tools(settings: Settings) -> None:
         summary.write_at_exit(folder)
     if folder := os.environ.get(figures.CENSUS_FOLDER):
         counting.count_until_exit(folder)
+    if (folder := os.environ.get(figures.FIT_FOLDER, "")) and settings.gpu:
+        from torch_mydev._tools.fit import dry_run
+
+        dry_run.start(folder, settings.gpu)
 
 
 def start_checking(settings: Settings) -> None:

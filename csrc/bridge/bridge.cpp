@@ -119,8 +119,13 @@ void run_bridged(const c10::OperatorHandle& op, const Signature& signature,
           forbid_sparse_writes(signature, stream, values);
           arguments = values.vec();
         }
-        call_cpu_kernel(op, signature, stream, stack);
-        if (described == nullptr) return;
+        const auto run = [&] { call_cpu_kernel(op, signature, stream, stack); };
+        if (described == nullptr) return run();
+        if (callbacks::run_dry != nullptr) {
+          described->is_skipped = callbacks::run_dry(op, signature, stack, run);
+        } else {
+          run();
+        }
         const c10::ArrayRef<c10::IValue> results = torch::jit::last(stack, signature.result_count);
         describe_results(signature, results, *described);
         if (wants_replay(described)) {

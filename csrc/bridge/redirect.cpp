@@ -1,6 +1,7 @@
 #include "bridge/redirect.h"
 
 #include <c10/core/CPUAllocator.h>
+#include <c10/util/complex.h>
 #include <c10/util/flat_hash_map.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -11,6 +12,7 @@
 #include <thread>
 
 #include "core/activation.h"
+#include "core/stand_in.h"
 #include "core/stream.h"
 #include "core/stream_lock.h"
 #include "memory/allocator.h"
@@ -54,7 +56,9 @@ void release(void* host) {
 
 struct RedirectingAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
-    if (!target || size == 0) return stock->allocate(size);
+    // A card has no copy of a number that a kernel converts; see Note [A card's memory].
+    if (!target || size <= (counts_as_card ? sizeof(c10::complex<double>) : 0))
+      return stock->allocate(size);
     c10::DataPtr owner = mydev::allocate(*target, size);
     // A custom op may just have queued work on this block and freed it.
     drain(*target);

@@ -19,7 +19,9 @@ class OperatorHandle;
 namespace mydev {
 
 class Capture;
+struct Block;
 struct OrderObserver;
+struct Signature;
 
 // How long one step of a wait may block.
 constexpr uint32_t kPollMilliseconds = 50;
@@ -51,6 +53,13 @@ inline std::shared_ptr<Capture> (*find_capture)(c10::Stream) = nullptr;
 
 // From tools/: the sanitizer. It must live as long as the process.
 inline std::atomic<OrderObserver*> order_observer = nullptr;
+
+// From tools/: a dry run. run_dry() either calls `run`, or puts results with no values on the stack
+// and returns true.
+inline bool (*run_dry)(const c10::OperatorHandle&, const Signature&,
+                       std::vector<c10::IValue>& stack, c10::function_ref<void()> run) = nullptr;
+inline void (*block_allocated)(const Block&) = nullptr, (*block_freeing)(const Block&) = nullptr;
+inline void (*cache_emptied)() = nullptr;
 
 // The rest are from python/. They may take the GIL, so hold no lock when you call them.
 

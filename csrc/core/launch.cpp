@@ -60,7 +60,8 @@ void detail::launch_observed(Launch launch, c10::function_ref<void(Launch*)> run
   launch.is_nested = is_launching;
   const NestedLaunches on_its_behalf;
   for (const auto& observer : watching) observer->before(launch);
-  run(&launch);
+  if (!launch.is_skipped) run(&launch);
+  if (launch.is_skipped) launch.replay = [](c10::Stream) {};
   for (const auto& observer : watching) observer->after(launch);
 }
 

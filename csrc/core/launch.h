@@ -41,6 +41,7 @@ struct Region : Range {
   c10::ScalarType dtype = c10::ScalarType::Byte;
   c10::DimVector sizes{}, strides{};
   Needs needs = Needs::kNothing;
+  c10::ScalarType holds = c10::ScalarType::Undefined;  // Of a tensor that goes as bytes, its dtype.
   bool may_keep_values = false;  // Of a write that may leave some elements as they were.
   c10::StorageImpl* host_storage = nullptr;  // Of a CPU tensor. It lasts for the launch.
 };
@@ -61,6 +62,8 @@ struct Launch {
   const c10::IValue* arguments = nullptr;
   // Made on behalf of another launch or of an observer, as the copies around an unmapped op are.
   bool is_nested = false;
+  // If an observer sets this in before(), the work is not done.
+  bool is_skipped = false;
 
   // If an observer sets wants_replay in before(), after() finds a function that launches the same
   // work again, on the same addresses. The stream that it gets is the current one.

@@ -28,4 +28,8 @@ inline std::string shown(c10::Device device) {
 // host.
 inline std::atomic<bool> counts_as_card = false;
 
+// See Note [A dry run]. Both are set before the first allocation.
+inline bool is_dry_run = false;
+inline size_t context_bytes = 0;  // Of each device's capacity, what the cache can't have.
+
 }  // namespace mydev

@@ -1,6 +1,7 @@
 #include "memory/allocator.h"
 
 #include "core/capture.h"
+#include "core/stand_in.h"
 #include "memory/block_cache.h"
 #include "memory/pool.h"
 #include "memory/sharing.h"
@@ -16,6 +17,7 @@ void free_block(void* context) {
   if (block->owners.load(std::memory_order_acquire) != 1 && --block->owners != 0) return;
   block->owners.store(1, std::memory_order_relaxed);
   observe_order([&](OrderObserver& observer) { observer.freeing(*block); });
+  if (callbacks::block_freeing != nullptr) callbacks::block_freeing(*block);
   if (block->stand_in) stop_sharing(*block);
   BlockCache::of(block->segment->device).free(block);
 }
@@ -31,6 +33,7 @@ struct Allocator final : c10::DeviceAllocator {
 
   void emptyCache(c10::MempoolId_t) override {
     for (c10::DeviceIndex i = 0; i < device_count(); ++i) BlockCache::of(i).release_unused();
+    if (callbacks::cache_emptied != nullptr) callbacks::cache_emptied();
   }
 
   void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
@@ -56,8 +59,8 @@ struct Allocator final : c10::DeviceAllocator {
     const size_t total = device_info(device).total_memory;
     uint64_t free = total;
     if (driver_table().memory_free != nullptr) check(driver().memory_free(resolve(device), &free));
-    return {std::min<size_t>(free, total - getDeviceStats(device).reserved_bytes[0].current),
-            total};
+    const size_t used = context_bytes + getDeviceStats(device).reserved_bytes[0].current;
+    return {std::min<size_t>(free, total - std::min(used, total)), total};
   }
 };
 
@@ -74,6 +77,7 @@ c10::DataPtr allocate(c10::Stream stream, size_t size) {
   const PoolId pool = capture ? capture->pool() : thread_pool(stream.device_index());
   Block* block = BlockCache::of(stream.device_index()).allocate(pool, stream, size);
   observe_order([&](OrderObserver& observer) { observer.allocated(*block); });
+  if (callbacks::block_allocated != nullptr) callbacks::block_allocated(*block);
   return {block->address(), block, free_block, stream.device()};
 }
 

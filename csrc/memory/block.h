@@ -66,7 +66,8 @@ inline bool SmallestFirst::operator()(const Block* block, size_t size) const {
 
 inline bool SmallestFirst::operator()(const Block* a, const Block* b) const {
   if (a->size != b->size) return a->size < b->size;
-  return a->segment != b->segment ? std::less<>()(a->segment, b->segment) : a->offset < b->offset;
+  // Not by address, so that a program has the same figures in each run.
+  return std::pair(a->segment->serial, a->offset) < std::pair(b->segment->serial, b->offset);
 }
 
 }  // namespace mydev

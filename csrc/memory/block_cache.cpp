@@ -41,14 +41,16 @@ BlockCache& BlockCache::of(c10::DeviceIndex device) {
   // Never destroyed, since tensors may outlive static objects.
   static const auto caches = [] {
     std::array<BlockCache*, kMaxDevices> all{};
-    for (c10::DeviceIndex i = 0; i < device_count(); ++i) all[i] = new BlockCache(i);
+    for (c10::DeviceIndex i = 0; i < device_count(); ++i) {
+      all[i] = new BlockCache(i, device_info(i).total_memory, context_bytes);
+    }
     return all;
   }();
   return *caches[resolve(device)];
 }
 
-BlockCache::BlockCache(c10::DeviceIndex device)
-    : device_(device), capacity_(device_info(device).total_memory), stats_(device) {}
+BlockCache::BlockCache(c10::DeviceIndex device, size_t capacity, size_t kept_back)
+    : device_(device), capacity_(capacity), kept_back_(kept_back), stats_(device) {}
 
 Block* BlockCache::allocate(PoolId pool, c10::Stream stream, size_t requested) {
   Stack stack = gather(callbacks::stack_of_allocation);
@@ -90,7 +92,7 @@ Block* BlockCache::cut(PoolId pool, c10::Stream stream, size_t requested, const 
   FreeList& list = free_list(pool, stream, requested <= kLargestSmallBlock);
   refusal_.clear();
   const MydevCapabilities& can = device_info(device_).capabilities;
-  if (requested > capacity_) throw_out_of_memory(list, requested, stack);
+  if (requested > capacity_ && !is_dry_run) throw_out_of_memory(list, requested, stack);
   if (round_up(requested, kSegmentUnit) > can.largest_buffer) {
     const size_t largest = can.largest_buffer / kSegmentUnit * kSegmentUnit;
     refusal_ = "the device's largest allocation is " + c10::CachingAllocator::format_size(largest);
@@ -204,6 +206,16 @@ BlockCache::HighWater BlockCache::high_water(bool restart) {
   return high_water_;
 }
 
+size_t BlockCache::overdraft() {
+  const std::lock_guard lock(mutex_);
+  return overdraft_;
+}
+
+size_t BlockCache::allowance() {
+  const std::lock_guard lock(mutex_);
+  return limit();
+}
+
 Block* BlockCache::find_block(const void* address) {
   const auto below = segments_.lower_bound(static_cast<const char*>(address));
   for (Block* block = below == segments_.end() ? nullptr : below->second.first; block != nullptr;
@@ -282,12 +294,15 @@ Block* BlockCache::grow(FreeList& list, size_t size, const Stack& stack) {
   if (Block* block = take_best_fit(list, size, /*spares_large=*/false)) return block;
   release_segments(any_segment);
   retired_.destroy_unused(/*wait=*/true);
-  return add_segment(list, counts_as_card ? preferred : needed, stack);
+  return add_segment(list, counts_as_card ? preferred : needed, stack, is_dry_run);
 }
 
-Block* BlockCache::add_segment(FreeList& list, size_t size, const Stack& stack) {
+Block* BlockCache::add_segment(FreeList& list, size_t size, const Stack& stack, bool may_overdraw) {
   refusal_.clear();
-  if (stats_.reserved_bytes() + size > limit()) return nullptr;
+  if (const size_t reserved = stats_.reserved_bytes() + size; reserved > limit()) {
+    if (!may_overdraw) return nullptr;
+    overdraft_ = std::max(overdraft_, reserved - limit());
+  }
   std::unique_ptr<Segment> segment = Segment::create(device_, size);
   if (!segment) {
     refusal_ = driver().last_error();

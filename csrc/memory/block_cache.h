@@ -13,6 +13,8 @@ namespace mydev {
 class BlockCache {
  public:
   static BlockCache& of(c10::DeviceIndex device);
+  // One apart from the device's own. It may reserve all of the capacity but `kept_back`.
+  BlockCache(c10::DeviceIndex device, size_t capacity, size_t kept_back);
 
   // Throws c10::OutOfMemoryError. `size` is not 0.
   Block* allocate(PoolId pool, c10::Stream stream, size_t size);
@@ -42,6 +44,12 @@ class BlockCache {
   };
   HighWater high_water(bool restart);
 
+  // Where it would run out of memory, a dry run goes on. This is the most that it has reserved past
+  // its limit.
+  size_t overdraft();
+  // What it may reserve.
+  size_t allowance();
+
   // Calls use(stats) under the lock. It must not allocate on the device, nor take the GIL.
   template <class Use>
   auto with_stats(const Use& use) {
@@ -62,16 +70,14 @@ class BlockCache {
     Block* first;  // Merging never deletes it, and it leads to all the others.
   };
 
-  explicit BlockCache(c10::DeviceIndex device);
-
-  size_t limit() const { return static_cast<size_t>(fraction_ * capacity_); }
+  size_t limit() const { return std::min<size_t>(fraction_ * capacity_, capacity_ - kept_back_); }
   Block* find_block(const void* address);
   FreeList& free_list(PoolId pool, c10::Stream stream, bool is_small);
   bool last_freed_is_best_fit(c10::Stream stream, size_t requested) const;
   Block* cut(PoolId pool, c10::Stream stream, size_t requested, const Stack& stack);
   Block* take_best_fit(FreeList& list, size_t size, bool spares_large);
   Block* grow(FreeList& list, size_t size, const Stack& stack);
-  Block* add_segment(FreeList& list, size_t size, const Stack& stack);
+  Block* add_segment(FreeList& list, size_t size, const Stack& stack, bool may_overdraw = false);
   void release_segments(c10::function_ref<bool(const Segment&)> may_go);
   void retire(Block* block, const Stack& stack);
   void recycle(Block* block, const Stack& stack);
@@ -86,7 +92,7 @@ class BlockCache {
   [[noreturn]] void throw_out_of_memory(const FreeList& list, size_t requested, const Stack& stack);
 
   const c10::DeviceIndex device_;
-  const size_t capacity_;
+  const size_t capacity_, kept_back_;
   std::mutex mutex_;
   double fraction_ = 1;
   std::map<std::tuple<PoolId, c10::StreamId, bool>, FreeList> free_lists_;
@@ -103,6 +109,7 @@ class BlockCache {
   uint64_t held_up_to_ = 0;
   std::vector<Block*> held_;
   size_t most_ever_active_ = 0;
+  size_t overdraft_ = 0;
   HighWater high_water_;
   Stats stats_;
 };

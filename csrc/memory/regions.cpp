@@ -42,4 +42,11 @@ Region region_of(const at::Tensor& tensor, Region::Needs needs) {
   return region;
 }
 
+Region bytes_of(const at::Tensor& tensor) {
+  Region region{range_of(tensor)};
+  region.holds = tensor.scalar_type();
+  if (region.on_host) region.host_storage = tensor.storage().unsafeGetStorageImpl();
+  return region;
+}
+
 }  // namespace mydev

@@ -11,5 +11,7 @@ namespace mydev {
 // The bytes from a tensor's first element to its last. Throws if its storage does not hold them.
 Range range_of(const at::Tensor& tensor);
 Region region_of(const at::Tensor& tensor, Region::Needs needs = Region::Needs::kNothing);
+// A dense tensor, for work that moves its bytes.
+Region bytes_of(const at::Tensor& tensor);
 
 }  // namespace mydev

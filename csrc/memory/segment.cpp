@@ -6,9 +6,12 @@
 #include <map>
 #include <mutex>
 
+#include "core/stand_in.h"
+
 namespace mydev {
 namespace {
 
+std::atomic<uint64_t> segments_made = 0;
 std::mutex segments_mutex;
 using Segments = std::map<const char*, const Segment*, std::greater<>>;
 // Never destroyed, since tensors may outlive static objects.
@@ -21,22 +24,37 @@ const Segment* find_in(const Segments& segments, const char* first, size_t size)
   return holds ? below->second : nullptr;
 }
 
+void* reserve_addresses(size_t size, int protection) {
+  void* range = mmap(nullptr, size, protection, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  TORCH_CHECK_WITH(OutOfMemoryError, range != MAP_FAILED, backend_name(),
+                   " out of memory: the operating system refused addresses for ", size, " bytes");
+  return range;
+}
+
 }  // namespace
+
+c10::DataPtr lazy_pages(size_t size) {
+  void* pages = reserve_addresses(size, PROT_READ | PROT_WRITE);
+  madvise(pages, size, MADV_NOHUGEPAGE);
+  return c10::InefficientStdFunctionContext::makeDataPtr(
+      pages, [size](void* pages) { munmap(pages, size); }, c10::DeviceType::CPU);
+}
 
 std::unique_ptr<Segment> Segment::create(c10::DeviceIndex device, size_t size) {
   std::unique_ptr<Segment> segment(new Segment);
   segment->device = device;
+  segment->serial = ++segments_made;
   segment->size = size;
 
-  const MydevStatus status = driver().buffer_create(device, size, &segment->buffer);
+  if (is_dry_run) segment->pages_ = lazy_pages(size);
+  const MydevStatus status =
+      is_dry_run ? driver().buffer_wrap(device, segment->pages_.get(), size, &segment->buffer)
+                 : driver().buffer_create(device, size, &segment->buffer);
   if (status == MYDEV_ERROR_OUT_OF_MEMORY) return nullptr;
   check(status);
   segment->map();
 
-  void* range = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  TORCH_CHECK_WITH(OutOfMemoryError, range != MAP_FAILED, backend_name(),
-                   " out of memory: the operating system refused addresses for ", size, " bytes");
-  segment->address = static_cast<char*>(range);
+  segment->address = static_cast<char*>(reserve_addresses(size, PROT_NONE));
   const std::lock_guard lock(segments_mutex);
   by_address.emplace(segment->address, segment.get());
   return segment;

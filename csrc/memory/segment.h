@@ -27,6 +27,7 @@ class Segment {
   ~Segment();
 
   c10::DeviceIndex device = 0;
+  uint64_t serial = 0;  // Counts the process's segments.
   size_t size = 0;
   MydevBuffer buffer = nullptr;
   char* address = nullptr;
@@ -36,7 +37,12 @@ class Segment {
  private:
   Segment() = default;
   void map();
+
+  c10::DataPtr pages_;  // In a dry run, what the buffer is made on.
 };
+
+// Host memory that reads as zeros, and takes RAM only where it is written. Throws.
+c10::DataPtr lazy_pages(size_t size);
 
 // Where an opaque pointer points.
 struct Place {

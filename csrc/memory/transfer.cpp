@@ -17,12 +17,12 @@ MydevPtr place(const void* address, size_t size) {
 
 // `call` takes a driver stream and returns a status. It owns what it uses, and looks addresses up
 // each time, since a replay may come after their memory is gone.
-template <class Call, class End = Range>
-void launch_bytes(Launch::Kind kind, const char* name, c10::Stream stream, const End& to,
-                  const End& from, const Call& call) {
+template <class Call>
+void launch_bytes(Launch::Kind kind, const char* name, c10::Stream stream, const Region& to,
+                  const Region& from, const Call& call) {
   before_write(to);
   const StreamLock lock(stream);
-  launch([&] { return Launch{kind, name, stream, {Region{from}}, {Region{to}}}; },
+  launch([&] { return Launch{kind, name, stream, {from}, {to}}; },
          [&](Launch* described) {
            check(call(handle_of(stream)));
            if (!wants_replay(described)) return;
@@ -57,19 +57,23 @@ void copy_to_host(c10::Stream stream, const Region& to, const Region& from) {
 }
 
 void copy_on_device(c10::Stream stream, void* to, const void* from, size_t size) {
-  launch_bytes(Launch::Kind::kCopy, "Memcpy DtoD", stream, {to, size}, {from, size},
-               [=](MydevStream on) {
+  copy_on_device(stream, Region{{to, size}}, Region{{from, size}});
+}
+
+void copy_on_device(c10::Stream stream, const Region& to, const Region& from) {
+  launch_bytes(Launch::Kind::kCopy, "Memcpy DtoD", stream, to, from,
+               [to = to.address, from = from.address, size = to.size](MydevStream on) {
                  return driver().copy_on_device(on, place(to, size), place(from, size), size);
                });
 }
 
-bool fill(c10::Stream stream, void* to, const void* pattern, size_t pattern_size, size_t count) {
+bool fill(c10::Stream stream, const Region& to, const void* pattern, size_t pattern_size) {
   if (driver().fill == nullptr) return false;
-  const size_t size = pattern_size * count;
   std::array<char, 16> kept{};
   std::memcpy(kept.data(), pattern, pattern_size);
-  launch_bytes(Launch::Kind::kKernel, "fill", stream, {to, size}, {}, [=](MydevStream on) {
-    return driver().fill(on, place(to, size), kept.data(), pattern_size, count);
+  launch_bytes(Launch::Kind::kKernel, "fill", stream, to, {}, [=, to = Range(to)](MydevStream on) {
+    return driver().fill(on, place(to.address, to.size), kept.data(), pattern_size,
+                         to.size / pattern_size);
   });
   return true;
 }

@@ -15,9 +15,10 @@ void copy_on_device(c10::Stream stream, void* to, const void* from, size_t size)
 // The same, for a caller that can tell the launch's observers more of either end.
 void copy_to_device(c10::Stream stream, const Region& to, const Region& from);
 void copy_to_host(c10::Stream stream, const Region& to, const Region& from);
+void copy_on_device(c10::Stream stream, const Region& to, const Region& from);
 
 // Returns false if the driver has no fill.
-bool fill(c10::Stream stream, void* to, const void* pattern, size_t pattern_size, size_t count);
+bool fill(c10::Stream stream, const Region& to, const void* pattern, size_t pattern_size);
 
 // Runs queue_copy() and waits for it. If this throws, no copy is left in the queue, so host memory
 // that dies with the exception is safe.

@@ -49,38 +49,30 @@ at::Tensor empty_like_on(at::Device device, const at::Tensor& like, bool pinned)
   return twin;
 }
 
-void* writable_bytes(const at::Tensor& tensor) {
-  range_of(tensor);  // Throws if the storage is too small.
-  return tensor.mutable_data_ptr();
+Region writable_bytes(const at::Tensor& tensor) {
+  tensor.mutable_data_ptr();  // A lazy copy gets memory of its own.
+  return bytes_of(tensor);
 }
 
 // The copy is ordered after both devices' current streams, and both are ordered after it.
 void transfer_between_devices(const at::Tensor& to, const at::Tensor& from) {
   const c10::Stream sender = current_stream(from.device().index());
   const c10::Stream receiver = current_stream(to.device().index());
-  void* target = writable_bytes(to);
+  const Region target = writable_bytes(to);
   Event(receiver).block(sender);
-  copy_on_device(sender, target, range_of(from).address, to.nbytes());
+  copy_on_device(sender, target, bytes_of(from));
   Event(sender).block(receiver);
 }
 
 void transfer_with_host(const at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   const c10::Stream stream = current_stream((to.is_cpu() ? from : to).device().index());
-  void* target = writable_bytes(to);
-  const void* source = range_of(from).address;
+  const Region target = writable_bytes(to), source = bytes_of(from);
   const auto queue_copy = [&] {
-    Region written{{target, to.nbytes(), to.is_cpu()}}, read{{source, to.nbytes(), from.is_cpu()}};
-    if (to.is_cpu()) {
-      written.host_storage = to.storage().unsafeGetStorageImpl();
-      copy_to_host(stream, written, read);
-    } else {
-      read.host_storage = from.storage().unsafeGetStorageImpl();
-      copy_to_device(stream, written, read);
-    }
+    to.is_cpu() ? copy_to_host(stream, target, source) : copy_to_device(stream, target, source);
   };
   (to.is_cpu() ? tally::bytes_to_host : tally::bytes_to_device) += to.nbytes();
   // Only pinned memory can be kept alive for the copy, which record_event sees to.
-  void* host = to.is_cpu() ? target : const_cast<void*>(source);
+  void* host = const_cast<void*>((to.is_cpu() ? target : source).address);
   if (non_blocking && pinned_allocator()->record_event(host, nullptr, stream)) {
     if (const auto capture = Capture::of(stream)) {
       capture->keep_alive(std::make_shared<c10::Storage>((to.is_cpu() ? to : from).storage()));
@@ -172,9 +164,7 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
     if (to.dim() == 0 && is_python_number(from)) wait_as_for_upload(to.device());
     if (to.numel() != 0 && have_same_bytes(to, from) &&
         at::get_overlap_status(to, from) == at::MemOverlapStatus::No) {
-      void* target = writable_bytes(to);
-      copy_on_device(current_stream(to.device().index()), target, range_of(from).address,
-                     to.nbytes());
+      copy_on_device(current_stream(to.device().index()), writable_bytes(to), bytes_of(from));
     } else if (to.numel() != 0 || !at::is_expandable_to(from.sizes(), to.sizes())) {
       run_bridged<at::_ops::copy_>(to, from, false);
     }
@@ -197,6 +187,7 @@ at::Scalar local_scalar_dense(const at::Tensor& self) {
   copy_and_wait(stream, [&] {
     Region value{{range_of(self).address, self.itemsize()}};
     value.needs = Region::Needs::kAll;
+    value.holds = self.scalar_type();
     copy_to_host(stream, Region{{host.mutable_data_ptr(), value.size, /*on_host=*/true}}, value);
   });
   host_has_waited(stream);

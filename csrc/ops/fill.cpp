@@ -16,12 +16,11 @@ Maybe fill_scalar(const at::Tensor& self, const at::Scalar& value) {
   if (!is_common || self.numel() == 0 || self.is_neg() || !self.is_non_overlapping_and_dense()) {
     return std::nullopt;
   }
-  range_of(self);  // Throws if the storage is too small.
   const bool is_filled =
       AT_DISPATCH_ALL_TYPES_AND3(at::kHalf, at::kBFloat16, at::kBool, dtype, "fill_", [&] {
         const auto pattern = value.to<scalar_t>();
-        return fill(current_stream(self.device().index()), self.mutable_data_ptr(), &pattern,
-                    sizeof(pattern), self.numel());
+        return fill(current_stream(self.device().index()), bytes_of(self), &pattern,
+                    sizeof(pattern));
       });
   return is_filled ? Maybe(self) : std::nullopt;
 }

@@ -22,7 +22,7 @@ void draw_key(const at::Generator& generator, c10::Stream stream, void* key) {
         const uint64_t bits =
             next_host_generator(generator, stream).get<at::CPUGeneratorImpl>()->random64() &
             INT64_MAX;
-        fill(stream, key, &bits, sizeof(bits), 1);
+        fill(stream, Region{{key, sizeof(bits)}}, &bits, sizeof(bits));
         if (wants_replay(described))
           described->replay = [=](c10::Stream on) { draw_key(generator, on, key); };
       });

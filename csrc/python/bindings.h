@@ -6,6 +6,7 @@
 namespace mydev {
 
 void bind_compile(pybind11::module_& m);
+void bind_dry_run(pybind11::module_& m);
 void bind_kernels(pybind11::module_& m);
 void bind_memory(pybind11::module_& m);
 void bind_porting(pybind11::module_& m);

@@ -94,6 +94,7 @@ PYBIND11_MODULE(_C, m) {
   mydev::bind_compile(m);
   mydev::bind_sanitizer(m);
   mydev::bind_stand_in(m);
+  mydev::bind_dry_run(m);
   mydev::bind_sharing(m);
   mydev::bind_op_stack(m);
   mydev::bind_launch_log(m);

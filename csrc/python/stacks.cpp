@@ -63,22 +63,23 @@ File file_of(const PyCodeObject& code) {
   return file;
 }
 
-Site find_user_site() {
-  Site site;
-  if (!runs_python()) return site;
+}  // namespace
+
+std::pair<Site, Site> user_and_library_sites() {
+  Site site, in_library;
+  if (!runs_python()) return {};
   int lowest = std::numeric_limits<int>::max();
   walk_frames([&](const PyCodeObject& code, PyFrameObject* frame) {
     const File file = file_of(code);
     if (file.rank < lowest) {
+      if (lowest == 1) in_library = site;
       lowest = file.rank;
       site = {file.name, PyFrame_GetLineNumber(frame)};
     }
     return lowest != 0;
   });
-  return site;
+  return {site, in_library};
 }
-
-}  // namespace
 
 Stack python_stack() {
   if (!runs_python()) return nullptr;
@@ -93,7 +94,7 @@ Stack python_stack() {
 
 void rank_files_with(py::function rank) {
   rank_of_file = rank.release();
-  callbacks::user_site = find_user_site;
+  callbacks::user_site = [] { return user_and_library_sites().first; };
 }
 
 py::list frames_of(const Stack& stack) {

@@ -16,5 +16,7 @@ pybind11::list frames_of(const Stack& stack);
 // Supplies callbacks::user_site(). rank(filename) is 0 for the user's files, and more for those of
 // libraries. The site is the innermost frame of the lowest rank.
 void rank_files_with(pybind11::function rank);
+// That site, and the innermost frame of rank 1 that it has called, if there is one.
+std::pair<Site, Site> user_and_library_sites();
 
 }  // namespace mydev

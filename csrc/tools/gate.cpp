@@ -11,8 +11,6 @@ namespace mydev {
 namespace {
 
 using c10::DispatchKey;
-using BoxedFunction =
-    std::function<void(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack*)>;
 
 struct FunctionKernel final : c10::OperatorKernel {
   explicit FunctionKernel(BoxedFunction function) : function(std::move(function)) {}
@@ -28,15 +26,6 @@ struct FunctionKernel final : c10::OperatorKernel {
 struct NoWarnings final : c10::WarningHandler {
   void process(const c10::Warning&) override {}
 };
-
-void replace_kernel(const c10::OperatorHandle& op, c10::DispatchKey key, BoxedFunction function) {
-  NoWarnings silence;  // torch warns when a kernel is replaced.
-  const c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  make_library("aten", key)
-      .impl(c10::toString(op.operator_name()).c_str(),
-            torch::CppFunction::makeFromBoxedFunctor(
-                std::make_unique<FunctionKernel>(std::move(function))));
-}
 
 bool has_dtype(const c10::FunctionSchema& schema, const torch::jit::Stack& stack,
                const std::vector<c10::ScalarType>& dtypes) {
@@ -61,6 +50,15 @@ bool products_use_tf32() {
 
 }  // namespace
 
+void replace_kernel(const c10::OperatorHandle& op, c10::DispatchKey key, BoxedFunction function) {
+  NoWarnings silence;  // torch warns when a kernel is replaced.
+  const c10::WarningUtils::WarningHandlerGuard guard(&silence);
+  make_library("aten", key)
+      .impl(c10::toString(op.operator_name()).c_str(),
+            torch::CppFunction::makeFromBoxedFunctor(
+                std::make_unique<FunctionKernel>(std::move(function))));
+}
+
 void add_gate(const c10::OperatorHandle& op, c10::DispatchKey key, Gate gate,
               const c10::OperatorHandle& rule) {
   const auto call_rule = [rule, kernel = rule.getComputedKernelForDispatchKey(DispatchKey::CPU)](
@@ -83,13 +81,13 @@ void add_gate(const c10::OperatorHandle& op, c10::DispatchKey key, Gate gate,
       });
 }
 
-void add_prelude(const c10::OperatorHandle& op, void (*before)(c10::ArrayRef<c10::IValue>)) {
+void add_prelude(const c10::OperatorHandle& op, Scratch (*before)(c10::ArrayRef<c10::IValue>)) {
   const DispatchKey key = DispatchKey::PrivateUse1;
   replace_kernel(
       op, key,
       [=, stock = op.getComputedKernelForDispatchKey(key)](
           const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-        before(torch::jit::last(*stack, op.schema().arguments().size()));
+        const Scratch scratch = before(torch::jit::last(*stack, op.schema().arguments().size()));
         stock.callBoxed(op, keys, stack);
       });
 }

@@ -6,6 +6,12 @@
 
 namespace mydev {
 
+using BoxedFunction =
+    std::function<void(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack*)>;
+
+// Of an aten op.
+void replace_kernel(const c10::OperatorHandle& op, c10::DispatchKey key, BoxedFunction function);
+
 struct Gate {
   // The rule gets the calls with a tensor or an argument of one of these. If empty, it gets all.
   std::vector<c10::ScalarType> dtypes;
@@ -19,7 +25,9 @@ struct Gate {
 void add_gate(const c10::OperatorHandle& op, c10::DispatchKey key, Gate gate,
               const c10::OperatorHandle& rule);
 
-// Calls `before` with each call's arguments, and then the device's kernel.
-void add_prelude(const c10::OperatorHandle& op, void (*before)(c10::ArrayRef<c10::IValue>));
+// Calls `before` with each call's arguments, and then the device's kernel, until whose end the
+// memory that it returns is kept.
+using Scratch = std::vector<c10::DataPtr>;
+void add_prelude(const c10::OperatorHandle& op, Scratch (*before)(c10::ArrayRef<c10::IValue>));
 
 }  // namespace mydev

@@ -8,7 +8,18 @@ import torch
 
 import torch_mydev
 from torch_mydev import _activation, _backend
-from torch_mydev._cli import census, check_driver, conformance, demo, gpus, info, new, replay, run
+from torch_mydev._cli import (
+    census,
+    check_driver,
+    conformance,
+    demo,
+    fit,
+    gpus,
+    info,
+    new,
+    replay,
+    run,
+)
 
 
 def main() -> int:
@@ -27,7 +38,7 @@ def main() -> int:
     parser.add_argument("--version", action="version", version=torch_mydev.__version__)
     parser.set_defaults(needs_device=True, status_without_device=1)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
-    for command in (info, demo, run, gpus, conformance, new, check_driver, census, replay):
+    for command in (info, demo, run, fit, gpus, conformance, new, check_driver, census, replay):
         command.add_to(commands)
 
     arguments, unknown = parser.parse_known_args()

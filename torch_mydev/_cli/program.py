@@ -1,4 +1,4 @@
-"""Running the user's program with the device active, for `mydev run` and `mydev census`."""
+"""Running the user's program with the device active, for `run`, `fit` and `census`."""
 
 from __future__ import annotations
 

@@ -32,7 +32,7 @@ def _under(prefix: str, names: str) -> list[str]:
 
 
 _LOSS, _DIST = "torch.nn.modules.linear_cross_entropy", "torch.distributed"
-_AS_CUDA, _SANITIZER = "--as-cuda", "the sanitizer's first use"
+_AS_CUDA, _SANITIZER, _FIT = "--as-cuda", "the sanitizer's first use", "mydev fit"
 
 PATCHES = [
     Patch(
@@ -348,6 +348,45 @@ PATCHES = [
         "Triton and CUDA extensions raise an error that says so.",
         also=_under("torch.utils.cpp_extension", "load load_inline CUDAExtension"),
         when=_AS_CUDA,
+    ),
+    Patch(
+        "The CPU in a dry run",
+        "csrc/tools/dry_run/host.cpp",
+        "Its ops skip tensors that have no values, and its large tensors take RAM only if written.",
+        also=["c10::GetCPUAllocator()", "aten::* under CPU"],
+        when=_FIT,
+    ),
+    Patch(
+        "What memory is for",
+        "_tools/fit/roles.py",
+        "Global hooks on modules and optimizers find parameters, gradients and state.",
+        when=_FIT,
+    ),
+    Patch(
+        "Counting steps",
+        "_tools/fit/steps.py",
+        "Global hooks on optimizers end the run.",
+        when=_FIT,
+    ),
+    Patch(
+        "Files in a dry run",
+        "_tools/fit/files.py",
+        "Weights are not read, and the run ends before any are saved or replaced.",
+        also=_under("torch", "load save UntypedStorage.from_file Tensor.numpy Tensor.tolist"),
+        when=_FIT,
+    ),
+    Patch(
+        "One rank for all",
+        "_tools/fit/ranks.py",
+        "Process groups meet nobody and move nothing.",
+        also=_under(f"{_DIST}.distributed_c10d", "rendezvous _new_process_group_helper"),
+        when=_FIT,
+    ),
+    Patch(
+        "Older cards",
+        "_tools/fit/cards.py",
+        "It notes attention that only capability 8.0 has.",
+        when=_FIT,
     ),
     Patch(
         "accelerate",

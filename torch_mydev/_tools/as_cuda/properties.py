@@ -87,11 +87,14 @@ def get_device_name(device: Device = None) -> str:
     return card.gpu.name if card.gpu else drivers
 
 
+def architecture(of: tuple[int, int]) -> _Architecture:
+    return _ARCHITECTURES[max((known for known in _ARCHITECTURES if known <= of), default=(7, 0))]
+
+
 def get_device_properties(device: Device = None) -> _CudaDeviceProperties:
     ours, name = _device.get_device_properties(device), get_device_name(device)
     physical_index = visible.devices()[index_of(device)]
-    nearest = max((known for known in _ARCHITECTURES if known <= capability()), default=(7, 0))
-    architecture = _ARCHITECTURES[nearest]
+    chip = architecture(capability())
     return _CudaDeviceProperties(
         name,
         name,
@@ -100,13 +103,13 @@ def get_device_properties(device: Device = None) -> _CudaDeviceProperties:
         multi_processor_count=card.gpu.multiprocessors if card.gpu else ours.multi_processor_count,
         uuid=visible.uuid_of(physical_index),
         pci_bus_id=physical_index + 1,
-        max_threads_per_multi_processor=architecture.threads,
-        shared_memory_per_multiprocessor=architecture.shared_kib << 10,
-        shared_memory_per_block_optin=architecture.block_shared_kib << 10,
-        L2_cache_size=architecture.l2_mib << 20,
-        clock_rate=architecture.clock_mhz * 1000,
-        memory_clock_rate=architecture.memory_clock_mhz * 1000,
-        memory_bus_width=architecture.bus_bits,
+        max_threads_per_multi_processor=chip.threads,
+        shared_memory_per_multiprocessor=chip.shared_kib << 10,
+        shared_memory_per_block_optin=chip.block_shared_kib << 10,
+        L2_cache_size=chip.l2_mib << 20,
+        clock_rate=chip.clock_mhz * 1000,
+        memory_clock_rate=chip.memory_clock_mhz * 1000,
+        memory_bus_width=chip.bus_bits,
     )
 
 

@@ -13,9 +13,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-# `mydev run` and `mydev census` set these variables for the processes that they start.
+# The commands set these variables for the processes that they start.
 SUMMARY_FOLDER = "_MYDEV_SUMMARY_FOLDER"
 CENSUS_FOLDER = "_MYDEV_CENSUS_FOLDER"
+FIT_FOLDER, FIT_STEPS = "_MYDEV_FIT_FOLDER", "_MYDEV_FIT_STEPS"
 
 
 class Writer:

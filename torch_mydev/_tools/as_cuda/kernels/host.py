@@ -17,12 +17,14 @@ def on_host(signature: str) -> Callable[[Function], Function]:
     """Makes a function of CPU tensors an op, which the bridge runs for the device's tensors.
 
     As a GPU's kernel is, it is then one launch: it reads lengths and offsets with no wait, a graph
-    can capture it, and its temporaries are not in a card's memory.
+    can capture it, and its temporaries are not in a card's memory. A dry run calls it with meta
+    tensors, for its results' shapes.
     """
 
     def define(function: Function) -> Function:
         name = _library.define(function.__name__.lstrip("_") + signature)
-        _library.impl(name, function, "CPU")
+        for key in ("CPU", "Meta"):
+            _library.impl(name, function, key)
         return cast(Function, getattr(torch.ops.stand_in, name).default)
 
     return define

@@ -9,6 +9,7 @@ from torch_mydev._tools.as_cuda.rules import (
     memory,
     missing,
     more_dtypes,
+    scratch,
     tf32,
 )
 
@@ -20,6 +21,7 @@ def install(device_type: str) -> None:
     if card.gpu:
         tf32.install(card.gpu)
         memory.install(card.gpu)
+        scratch.install()
         asserts.install()
     determinism.install()
     missing.install()

@@ -124,7 +124,7 @@ def _attention(
         return _math(call, scale)
     if call.is_nested:
         return _each_sequence(call, scale)
-    if _suits_the_cpus_kernel(call, backend):
+    if _suits_the_cpus_kernel(call):
         out = torch._scaled_dot_product_flash_attention_for_cpu(
             query, key, value, 0.0, is_causal, attn_mask=attn_mask, scale=scale
         )[0]
@@ -196,19 +196,16 @@ def _has_heads_last(tensor: Tensor) -> bool:
     return head < row <= batch
 
 
-def _suits_the_cpus_kernel(call: Call, backend: int) -> bool:
-    """It keeps for backward what CUDA's keep, and needs no more Python."""
+def _suits_the_cpus_kernel(call: Call) -> bool:
+    """It needs no more Python, but has none of the temporaries that a card's memory counts."""
     query, key, value, mask, dropout, *_ = call
-    if dropout or not _is_plain(call):
+    if card.gpu or dropout or not _is_plain(call):
         return False
     if mask is not None and (
         mask.requires_grad or mask.dim() not in (2, 4) or mask.dtype != query.dtype
     ):
         return False
-    if not (key.shape == value.shape and query.size(3) == key.size(3) > 1):
-        return False
-    # Its result has the query's layout, and a card's memory has no room for a second one.
-    return not card.gpu or backend != EFFICIENT or _has_heads_last(query)
+    return key.shape == value.shape and query.size(3) == key.size(3) > 1
 
 
 def _fused(call: Call, backend: int, scale: float | None) -> Tensor:

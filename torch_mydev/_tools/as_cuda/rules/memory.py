@@ -26,7 +26,7 @@ aten = torch.ops.aten
 
 def install(gpu: Gpu) -> None:
     products = kernels_of("mm bmm addmm addbmm baddbmm addmv dot vdot _addmm_activation")
-    _C.take_workspaces([op.name() for op in products], _workspace_size(gpu))
+    _C.take_workspaces([op.name() for op in products], workspace_size(gpu))
     _unfuse_cross_entropy()
     for softmax, kernel in ((aten.softmax, aten._softmax), (aten.log_softmax, aten._log_softmax)):
         for key in COMPOSITE_KEYS:
@@ -38,7 +38,8 @@ def install(gpu: Gpu) -> None:
         run_on_host(backward.default, _softmax_backward, [torch.half])
 
 
-def _workspace_size(gpu: Gpu) -> int:
+@functools.cache
+def workspace_size(gpu: Gpu) -> int:
     """From parseChosenWorkspaceSize() in aten/src/ATen/cuda/CublasHandlePool.cpp."""
     default = ":4096:8" if gpu.capability[0] >= 9 else ":4096:2:16:8"
     pattern = re.compile(r":([0-9]+):([0-9]+)")

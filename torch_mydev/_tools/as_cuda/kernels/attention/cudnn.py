@@ -9,10 +9,12 @@ from torch_mydev._tools.as_cuda.kernels.attention.formula import Problem, attend
 from torch_mydev._tools.as_cuda.kernels.attention.operands import (
     HALVES,
     check,
+    for_each_head,
     heads_first,
     new_seed,
 )
 from torch_mydev._tools.as_cuda.kernels.host import implement, is_at_least, require
+from torch_mydev._tools.as_cuda.rules import scratch
 
 
 def install() -> None:
@@ -108,6 +110,8 @@ def _backward(
     operands, starts = (query, key, value), (query_starts, key_starts)
     problem = _problem(operands, bias, starts, seed, dropout, is_causal, scale)
     grads = tuple(map(torch.empty_like, operands))
+    # Its workspace has at least the queries' gradient and a sum for each row, in float32.
+    scratch.use(query, [4 * (query.numel() + lse.numel()) + sum(for_each_head(problem))])
     lse = lse.reshape(problem.query.shape[:3])
     attend_backward(*map(_as_batch, grads), None, _as_batch(grad), _as_batch(out), lse, *problem)
     return grads

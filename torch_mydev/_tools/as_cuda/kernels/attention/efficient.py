@@ -13,6 +13,7 @@ from torch_mydev._tools.as_cuda.kernels.attention.operands import (
     new_seed,
 )
 from torch_mydev._tools.as_cuda.kernels.host import implement, is_at_least, require
+from torch_mydev._tools.as_cuda.rules import scratch
 
 _CAUSAL_FROM_END = 2  # Of CustomMaskType, in which 0 is no mask and 1 is causal from the start.
 
@@ -108,10 +109,26 @@ def _backward(
     if bias is not None and wants_grad_bias:
         *rows, keys = bias.shape
         grad_bias = bias.new_empty(*rows, keys + -keys % 16)[..., :keys]
+    _use_scratch_of_backward(problem, grad)
     attend_backward(
         *map(heads_first, grads), grad_bias, heads_first(grad), heads_first(out), lse, *problem
     )
     return *grads, grad_bias
+
+
+def _use_scratch_of_backward(problem: Problem, grad: Tensor) -> None:
+    """From kernel_backward.h. It sums the queries' gradient in float32, in tiles."""
+    batch, heads, queries, size = problem.query.shape
+    widest, is_half = max(size, problem.value.size(3)), grad.dtype in HALVES
+    if not is_half:  # The rows' sums come from a whole product.
+        scratch.use(grad, [scratch.copy_of(grad), grad.nbytes])
+    high, wide = (64, 64) if widest <= 64 else (128, 128 if is_half and widest <= 128 else 64)
+    floats = -(-queries // high) * -(-size // wide) * (high * wide + 4)
+    if is_half and widest > 128:  # Those of the keys and values too.
+        splits = max(1, min(-(-problem.key.size(2) // wide), 200 // max(1, batch * heads)))
+        floats += 2 * splits * wide * scratch.round_up(widest, high)
+    rows = 4 * batch * heads
+    scratch.use(grad, [scratch.copy_of(grad), rows * queries, rows * floats])
 
 
 def _dense(

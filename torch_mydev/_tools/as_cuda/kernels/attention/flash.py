@@ -5,14 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torch_mydev._tools.as_cuda import card
 from torch_mydev._tools.as_cuda.kernels.attention.formula import Problem, attend, attend_backward
 from torch_mydev._tools.as_cuda.kernels.attention.operands import (
     HALVES,
     check,
+    for_each_head,
     heads_first,
     new_seed,
 )
 from torch_mydev._tools.as_cuda.kernels.host import implement, is_at_least, require
+from torch_mydev._tools.as_cuda.rules import scratch
 
 
 def install() -> None:
@@ -108,7 +111,13 @@ def _backward(
         return None, None, None
     operands = query, key, value
     problem = _problem(operands, (query_starts, key_starts), seed, dropout, is_causal, **options)
+    if card.gpu:
+        grad, out = grad.contiguous(), out.contiguous()
     grads = tuple(map(torch.empty_like, operands))
+    batch, heads, queries, size = problem.query.shape
+    rows = 4 * batch * heads * scratch.round_up(queries, 128)  # Bytes, for a float32 in each.
+    sums = rows * scratch.round_up(size, 32 if size <= 128 else 64)  # The queries' gradient.
+    scratch.use(query, [rows, sums, *for_each_head(problem)])
     lse = lse[None] if lse.dim() == 2 else lse
     attend_backward(
         *map(heads_first, grads), None, heads_first(grad), heads_first(out), lse, *problem

@@ -20,6 +20,12 @@ def new_seed(like: Tensor, dropout: float, shape: tuple[int, ...] = ()) -> Tenso
     return seed.random_() if dropout else seed
 
 
+def for_each_head(problem: Problem) -> list[int]:
+    """The bytes of the gradients that keys and values get for each head of their group."""
+    group = problem.query.size(1) // problem.key.size(1)
+    return [x.nbytes * group for x in (problem.key, problem.value) if group > 1]
+
+
 def check(problem: Problem, wants_debug_mask: bool = False) -> None:
     if wants_debug_mask:
         raise NotImplementedError("mydev: attention's return_debug_mask needs a real GPU")

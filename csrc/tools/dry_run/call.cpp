@@ -1,0 +1,309 @@
+#include "tools/dry_run/call.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty_strided.h>
+#include <c10/util/ScopeExit.h>
+
+#include "bridge/values.h"
+#include "core/device.h"
+#include "tools/dry_run/host.h"
+#include "tools/dry_run/ledger.h"
+#include "tools/dry_run/made_up.h"
+#include "tools/dry_run/shapes.h"
+
+namespace mydev::dry_run {
+namespace {
+
+using Run = c10::function_ref<void()>;
+
+// For an op that has to be computed to learn its results' shapes.
+constexpr size_t kLargestComputed = 1 << 30;
+
+// The ops that a kernel calls are part of it.
+thread_local bool is_in_a_call = false;
+
+std::vector<at::Tensor> tensors_in(const c10::IValue& value) {
+  std::vector<at::Tensor> tensors;
+  for_each_tensor(value, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
+  return tensors;
+}
+
+bool is_dense(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized();
+}
+
+class DryCall {
+ public:
+  DryCall(const c10::OperatorHandle& op, const Signature& signature, torch::jit::Stack& stack)
+      : op_(op),
+        signature_(signature),
+        stack_(stack),
+        arguments_(torch::jit::last(stack, signature.arguments.size()).vec()) {
+    each_tensor([&](size_t i, const at::Tensor& tensor) {
+      values_ |= values_of(tensor, overwrites(i));
+      is_dense_ &= is_dense(tensor);
+    });
+  }
+
+  bool on_device(Run run_for_real) {
+    device_ = c10::Device(kDeviceType, signature_.device_of(arguments_));
+    if (size_is_guessed()) note_guess(Guess::kSize, signature_.name);
+    if (!is_dense_) return compute_on_what_is_there(run_for_real), false;
+    if (values_.kind == Values::kAbsent) return skip(find_outcome()), true;
+
+    // A small call may have a large result, which only trying tells at no cost.
+    if (try_for_real(run_for_real, kLargestReal)) return false;
+    const std::shared_ptr<const Outcome> outcome = find_outcome();
+    if (!has_large_result(*outcome) && try_for_real(run_for_real, kLargestComputed)) return false;
+    return skip(outcome), true;
+  }
+
+  void on_host(Run run_for_real) {
+    if (!is_dense_ || (values_.kind == Values::kReal && !makes_weights())) return run_for_real();
+    if (size_is_guessed()) note_guess(Guess::kSize, signature_.name);
+    skip(find_outcome());
+  }
+
+ private:
+  template <class Visit>
+  void each_tensor(const Visit& visit) const {
+    for (size_t i = 0; i < arguments_.size(); ++i) {
+      for_each_tensor(arguments_[i], [&](const at::Tensor& tensor) { visit(i, tensor); });
+    }
+  }
+
+  bool overwrites(size_t i) const {
+    const std::string& name = op_.schema().name();
+    return op_.schema().arguments()[i].is_out() ||
+           (i == 0 && (name == "aten::copy_" || name == "aten::fill_" || name == "aten::zero_"));
+  }
+
+  // Random numbers are as good absent, and so is what the host has no room for.
+  bool makes_weights() const {
+    bool makes = false;
+    each_tensor([&](size_t i, const at::Tensor& tensor) {
+      if (!signature_.arguments[i].writes || !is_fractional(tensor.scalar_type()) ||
+          tensor.nbytes() <= kLargestReal || tensor.nbytes() != tensor.storage().nbytes()) {
+        return;
+      }
+      makes |= op_.hasTag(at::Tag::nondeterministic_seeded) ||
+               (overwrites(i) && !host_has_room_for(tensor));
+    });
+    return makes;
+  }
+
+  bool size_is_guessed() const {
+    if (values_.kind == Values::kReal || !op_.hasTag(at::Tag::dynamic_output_shape)) return false;
+    const std::string& name = op_.schema().name();
+    if (name == "aten::repeat_interleave") return arguments_[1].isNone();
+    const bool selects = name == "aten::index" || name == "aten::masked_select";
+    const auto decides = [&](const at::Tensor& tensor) {
+      return (!selects || is_mask(tensor)) && values_of(tensor).kind != Values::kReal;
+    };
+    return !name.starts_with("aten::_ctc_loss") &&
+           std::ranges::any_of(tensors_in(arguments_[selects ? 1 : 0]), decides);
+  }
+
+  // False if the kernel needs more memory than that, or can't make sense of made-up values.
+  bool try_for_real(Run run_for_real, size_t most_bytes) {
+    const size_t below = stack_.size() - arguments_.size();
+    const HostLimit limit(most_bytes);
+    try {
+      run_for_real();
+    } catch (const std::exception&) {
+      if (!limit.was_met && values_.kind == Values::kReal) throw;
+      stack_.resize(below);
+      stack_.insert(stack_.end(), arguments_.begin(), arguments_.end());
+      return false;
+    }
+    pass_values_on();
+    return true;
+  }
+
+  // Sparse and nested tensors have shapes that only their kernels know.
+  void compute_on_what_is_there(Run run_for_real) {
+    within_the_limit(run_for_real);
+    values_.kind = std::min(values_.kind, Values::kMadeUp);
+    pass_values_on();
+  }
+
+  void pass_values_on() const {
+    each_tensor([&](size_t i, const at::Tensor& tensor) {
+      if (signature_.arguments[i].writes) set_values(tensor, values_, overwrites(i));
+    });
+    if (values_.kind == Values::kReal) return;
+    for (const c10::IValue& result : torch::jit::last(stack_, signature_.result_count)) {
+      if (result.isScalar()) note_guess(Guess::kValue);
+      for_each_tensor(result, [&](const at::Tensor& tensor) { set_values(tensor, values_); });
+    }
+  }
+
+  static bool has_large_result(const Outcome& outcome) {
+    bool has = false;
+    for (const c10::IValue& result : outcome.results) {
+      for_each_tensor(result, [&](const at::Tensor& tensor) {
+        has |= is_too_large(tensor.scalar_type(), tensor.nbytes());
+      });
+    }
+    return has;
+  }
+
+  std::shared_ptr<const Outcome> find_outcome() const {
+    const PlainDispatch plain;
+    std::exception_ptr refusal;
+    try {
+      if (!op_.hasTag(at::Tag::data_dependent_output)) return outcome_by_meta(op_, arguments_);
+    } catch (const std::exception&) {
+      // Either the call is wrong, and the real kernel says so in its usual words, or there is no
+      // Meta kernel that takes it.
+      refusal = std::current_exception();
+    }
+    Outcome outcome{arguments_, {}};
+    within_the_limit([&] { compute_on_stand_ins(outcome); }, refusal);
+    return std::make_shared<Outcome>(std::move(outcome));
+  }
+
+  void compute_on_stand_ins(Outcome& outcome) const {
+    const bool takes_any_strides = signature_.name.starts_with("aten::");
+    for (size_t i = 0; i < arguments_.size(); ++i) {
+      c10::IValue& value = outcome.arguments[i];
+      if (value.isGenerator()) value = c10::IValue();
+      if (value.isDevice()) value = c10::Device(at::kCPU);
+      convert_tensors(value, [&](const at::Tensor& tensor) {
+        const at::Tensor stand_in = stand_in_for(tensor);
+        return takes_any_strides && !signature_.arguments[i].writes
+                   ? stand_in
+                   : stand_in.clone(at::MemoryFormat::Contiguous);
+      });
+    }
+    outcome.results = outcome.arguments;
+    const c10::DispatchKeySet keys(c10::DispatchKey::CPU);
+    signature_.host_kernel ? signature_.host_kernel(keys, outcome.results)
+                           : op_.redispatchBoxed(keys, &outcome.results);
+  }
+
+  void within_the_limit(Run compute, std::exception_ptr refusal = nullptr) const {
+    const HostLimit limit(kLargestComputed);
+    try {
+      compute();
+    } catch (const std::exception&) {
+      if (!limit.was_met) throw;
+      if (refusal && op_.hasComputedKernelForDispatchKey(c10::DispatchKey::Meta) &&
+          !op_.hasTag(at::Tag::dynamic_output_shape) && signature_.name.starts_with("aten::")) {
+        std::rethrow_exception(refusal);
+      }
+      TORCH_CHECK(false, backend_name(), ": a dry run has to compute ", signature_.name,
+                  " to learn the shapes of its results, and this call needs over 1 GiB at once. "
+                  "torch.library.register_fake() gives an op of your own its shapes.");
+    }
+  }
+
+  void skip(const std::shared_ptr<const Outcome>& outcome) {
+    torch::jit::Stack results = outcome->results;
+    std::vector<std::pair<at::Tensor, at::Tensor>> written;  // Each stand-in, and its tensor.
+    for (size_t i = 0; i < arguments_.size(); ++i) {
+      if (!signature_.arguments[i].writes) continue;
+      const std::vector<at::Tensor> stand_ins = tensors_in(outcome->arguments[i]);
+      const std::vector<at::Tensor> tensors = tensors_in(arguments_[i]);
+      for (size_t j = 0; j < tensors.size(); ++j) {
+        follow_resize(tensors[j], stand_ins[j]);
+        written.emplace_back(stand_ins[j], tensors[j]);
+        // A step that counted as an overflow would be left out, and the optimizer's state with it.
+        signature_.arguments[i].name == "found_inf" ? set_values(tensors[j], {Values::kMadeUp})
+                                                    : give_values(tensors[j], stand_ins[j]);
+      }
+    }
+    for (c10::IValue& result : results) {
+      if (result.isScalar()) note_guess(Guess::kValue);
+      convert_tensors(result, [&](const at::Tensor& stand_in) {
+        for (const auto& [other, tensor] : written) {
+          if (other.is_same(stand_in)) return tensor;
+        }
+        const at::Tensor tensor = new_like(stand_in);
+        give_values(tensor, stand_in);
+        return tensor;
+      });
+    }
+    torch::jit::drop(stack_, arguments_.size());
+    std::ranges::move(results, std::back_inserter(stack_));
+  }
+
+  static void follow_resize(const at::Tensor& tensor, const at::Tensor& stand_in) {
+    if (tensor.sizes() == stand_in.sizes()) return;
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    tensor.resize_(stand_in.sizes());
+    if (stand_in.is_non_overlapping_and_dense()) {
+      tensor.unsafeGetTensorImpl()->set_sizes_and_strides(stand_in.sizes(), stand_in.strides());
+    }
+  }
+
+  at::Tensor new_like(const at::Tensor& stand_in) const {
+    const at::TensorOptions options = at::dtype(stand_in.dtype()).device(device_);
+    const at::IntArrayRef sizes = stand_in.sizes();
+    return stand_in.is_non_overlapping_and_dense()
+               ? at::empty_strided(sizes, stand_in.strides(), options)
+               : at::empty_strided(sizes, at::infer_dense_strides(sizes, stand_in.strides()),
+                                   options);
+  }
+
+  // Integers get bytes, so that they can mix with real ones, and so does what the host can read.
+  void give_values(const at::Tensor& tensor, const at::Tensor& stand_in) {
+    if (tensor.numel() == 0) return;
+    const bool is_fraction = is_fractional(tensor.scalar_type());
+    const size_t size = tensor.storage().nbytes();
+    if (is_fraction && !tensor.is_cpu()) return set_values(tensor, {Values::kAbsent});
+
+    const PlainDispatch plain;
+    const bool may_have_bytes =
+        !is_too_large(tensor.scalar_type(), size) && values_of(tensor).kind != Values::kAbsent;
+    if (may_have_bytes && !is_fraction && stand_in.is_cpu()) {
+      bytes_on_host(tensor).copy_(stand_in);
+    } else if (!may_have_bytes || !make_up_choices(op_, arguments_, tensor)) {
+      if (!is_fraction && !integer_) integer_ = guess_integer(op_, arguments_);
+      const Values absent{Values::kAbsent, is_fraction ? 1 : *integer_};
+      if (size > kLargestReal || !may_have_bytes) {
+        return tensor.is_cpu()
+                   ? set_absent_on_host(*tensor.storage().unsafeGetStorageImpl(), absent)
+                   : set_values(tensor, absent);
+      }
+      bytes_on_host(tensor).fill_(absent.integer);
+    }
+    tensor.is_cpu() ? note_guess(Guess::kValue) : set_values(tensor, {Values::kMadeUp});
+  }
+
+  const c10::OperatorHandle& op_;
+  const Signature& signature_;
+  torch::jit::Stack& stack_;
+  const torch::jit::Stack arguments_;
+  c10::Device device_ = at::kCPU;
+  Values values_;
+  bool is_dense_ = true;
+  std::optional<int64_t> integer_;
+};
+
+template <class Body>
+bool as_one_call(const c10::OperatorHandle& op, const Signature& signature, Run run_for_real,
+                 const Body& body) {
+  if (is_in_a_call || signature.is_view || op.hasTag(at::Tag::inplace_view))
+    return run_for_real(), false;
+  is_in_a_call = true;
+  const auto done = c10::make_scope_exit([] { is_in_a_call = false; });
+  return body();
+}
+
+}  // namespace
+
+bool run(const c10::OperatorHandle& op, const Signature& signature, torch::jit::Stack& stack,
+         Run run_for_real) {
+  return as_one_call(op, signature, run_for_real,
+                     [&] { return DryCall(op, signature, stack).on_device(run_for_real); });
+}
+
+void run_on_host(const c10::OperatorHandle& op, const Signature& signature,
+                 torch::jit::Stack& stack, Run run_for_real) {
+  as_one_call(op, signature, run_for_real,
+              [&] { return DryCall(op, signature, stack).on_host(run_for_real), false; });
+}
+
+}  // namespace mydev::dry_run
