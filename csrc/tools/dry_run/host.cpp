@@ -21,7 +21,7 @@ const std::set<std::string_view> kWithoutValues = {
     "aten::_efficientzerotensor", "aten::_fused_sdp_choice", "aten::empty",
     "aten::empty_strided",        "aten::is_set_to",         "aten::set_"};
 // Composite ops that compute on the CPU's memory themselves.
-const std::set<std::string_view> kAlsoComputing = {"aten::convolution",
+const std::set<std::string_view> kAlsoComputing = {"aten::copy_", "aten::convolution",
                                                    "aten::convolution_backward"};
 
 thread_local HostLimit* host_limit = nullptr;

@@ -76,11 +76,11 @@ def _has_settled() -> bool:
             max(peak[i] for peak in since) <= max(peak[i] for peak in before) for i in (0, 1)
         )
 
-    return is_flat(_VARIED) or (_are_alike() and not _an_optimizer_waits())
+    return is_flat(_VARIED) or (_are_alike() and is_flat(_ALIKE) and not _an_optimizer_waits())
 
 
 def _are_alike() -> bool:
-    return len(_peaks) > _ALIKE and len(set(_peaks[-_ALIKE - 1 :])) == 1
+    return len(_peaks) > _ALIKE and len({allocated for allocated, _ in _peaks[-_ALIKE - 1 :]}) == 1
 
 
 def _watch_forward() -> None:
