@@ -35,6 +35,8 @@ def install() -> None:
     formulas: dict[str, Formula] = {
         "_softmax_backward_data.default": _softmax_backward,
         "embedding_dense_backward.default": _embedding_backward,
+        "convolution.default": _convolution,
+        "convolution_backward.default": _convolution,
         "sort.stable": _sort,
         "multinomial.default": _multinomial,
         "sum.dim_IntList": _reduction,
@@ -68,9 +70,7 @@ def _with_scratch(
 ) -> Any:
     result = proceed(*args, **kwargs)
     if args[0].numel():
-        use(
-            result[0] if isinstance(result, tuple) else result, formula(**by_name(op, args, kwargs))
-        )
+        use(args[0], formula(result=result, **by_name(op, args, kwargs)))
     return result
 
 
@@ -94,6 +94,18 @@ def _embedding_backward(
         sums = count // 10 + distinct
         yield from (n * indices.itemsize for n in (count, count, count, distinct, distinct, sums))
         yield sums * grad_output.size(-1) * max(4, grad_output.itemsize)
+
+
+def _convolution(
+    input: Tensor, weight: Tensor, groups: int, result: Tensor, grad_output: Any = None, **_: Any
+) -> Iterator[int]:
+    """For halves, cuDNN's workspace holds channels-last copies, with the channels in eights."""
+    output = result if grad_output is None else grad_output
+    if input.stride(1) == 1 or weight.stride(1) < weight.stride(-1):
+        return
+    yield from (copy_of(input), copy_of(output))
+    if input.dtype in HALVES and groups == 1:
+        yield sum(x.nbytes // x.size(1) * round_up(x.size(1), 8) for x in (input, weight, output))
 
 
 def _sort(self: Tensor, dim: int, **_: Any) -> Iterator[int]:
