@@ -20,7 +20,10 @@ def compare(row: dict[str, str]) -> tuple[str, bool]:
     if not done.stdout:
         sys.exit(done.stderr)
     (ours,) = csv.DictReader(done.stdout.splitlines()[-1:], list(row))
-    targets = {"allocated": LAYER if hasattr(layers, row["workload"]) else MODEL, "reserved": RESERVED}
+    targets = {
+        "allocated": LAYER if hasattr(layers, row["workload"]) else MODEL,
+        "reserved": RESERVED,
+    }
     line = "{workload:<26}{size:>7}{ranks:>3}  {gpu:<10}".format_map(row)
     line += "held out" if row["held_out"] == "yes" else " " * 8
     is_met = True

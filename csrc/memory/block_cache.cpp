@@ -9,17 +9,7 @@
 namespace mydev {
 namespace {
 
-// These are CUDA's, so that a program's memory figures here foretell those on a GPU.
-constexpr size_t kBlockUnit = 512;
-constexpr size_t kLargestSmallBlock = 1 << 20;
-constexpr size_t kSegmentUnit = 2 << 20;
-constexpr size_t kSharedSegment = 20 << 20;  // For large blocks of under half its size.
-
 constexpr size_t kLargeSegment = 64 << 20;
-
-size_t round_up(size_t size, size_t unit) {
-  return (size + unit - 1) / unit * unit;
-}
 
 // A small piece that lives long would keep a large segment from the tensors that it was made for.
 bool is_too_large(const Segment& segment, size_t size) {
@@ -98,13 +88,17 @@ Block* BlockCache::cut(PoolId pool, c10::Stream stream, size_t requested, const 
     refusal_ = "the device's largest allocation is " + c10::CachingAllocator::format_size(largest);
     throw_out_of_memory(list, requested, stack);
   }
-  const size_t size = round_up(requested, std::max(kBlockUnit, can.alignment));
-  Block* block = take_best_fit(list, size, /*spares_large=*/!counts_as_card);
-  if (block == nullptr) block = grow(list, size, stack);
+  Policy policy = Policy::for_request(requested);
+  const size_t size = policy.size = round_up(policy.size, can.alignment);
+  Block* block = policy.expands ? expand(list, policy, stack)
+                                : take_best_fit(list, policy, /*spares_large=*/!counts_as_card);
+  if (block == nullptr && !policy.expands) block = grow(list, policy, stack);
   if (block == nullptr) throw_out_of_memory(list, requested, stack);
 
   // A large list has no use for a remainder that only small requests could fill.
-  if (block->size - size > (list.is_small ? 0 : kLargestSmallBlock))
+  const bool keeps_any = list.is_small || policy.expands;
+  if (keeps_any ? block->size > size
+                : block->size - size > kLargestSmallBlock && size < policy.unsplit)
     insert_free(split(block, size));
   return block;
 }
@@ -243,6 +237,11 @@ BlockCache::Snapshot BlockCache::snapshot() {
                              block->state == Block::State::kAllocated, active,
                              block->allocated_at});
     }
+    // An expandable segment ends with its last reserved page.
+    const std::vector<bool>& pages = owned.segment->is_reserved;
+    const size_t beyond = std::find(pages.rbegin(), pages.rend(), true) - pages.rbegin();
+    info.total_size -= beyond * owned.segment->page_size;
+    info.blocks.back().size -= beyond * owned.segment->page_size;
   }
   return snapshot;
 }
@@ -254,25 +253,32 @@ FreeList& BlockCache::free_list(PoolId pool, c10::Stream stream, bool is_small) 
   return free_lists_.emplace(key, FreeList{pool, stream, is_small}).first->second;
 }
 
-Block* BlockCache::take_best_fit(FreeList& list, size_t size, bool spares_large) {
+Block* BlockCache::take_best_fit(FreeList& list, const Policy& policy, bool spares_large) {
+  const size_t size = policy.size;
   const auto may_take = [&](const Block* block) {
-    return !spares_large || list.pool != 0 || !is_too_large(*block->segment, size);
+    return block->segment->page_size == 0 &&
+           (!spares_large || list.pool != 0 || !is_too_large(*block->segment, size));
   };
   const auto found = std::find_if(list.blocks.lower_bound(size), list.blocks.end(), may_take);
-  if (found == list.blocks.end()) return nullptr;
+  if (found == list.blocks.end() ||
+      (*found)->size >=
+          (size < policy.unsplit ? policy.unsplit : size + policy.most_unsplit_waste)) {
+    return nullptr;
+  }
   Block* block = *found;
   erase_free(block);
   return block;
 }
 
-Block* BlockCache::grow(FreeList& list, size_t size, const Stack& stack) {
+Block* BlockCache::grow(FreeList& list, const Policy& policy, const Stack& stack) {
+  const size_t size = policy.size;
   // Device memory may be the host's, so the cache must not wait for a failure before it shrinks.
   // Once it is well past what the program ever needed, unused segments make room.
   const size_t needed = round_up(size, kSegmentUnit);
   const size_t ever_needed = std::max(most_ever_active_, stats_.active_bytes() + size);
   const auto would_exceed = [&](double factor) {
     return !counts_as_card && stats_.reserved_bytes() + needed >
-                                  std::max<double>(factor * ever_needed, 4 * kSharedSegment);
+                                  std::max<double>(factor * ever_needed, 4 * policy.shared_segment);
   };
   if (would_exceed(1.2)) {
     release_segments([&](const Segment& segment) {
@@ -280,37 +286,47 @@ Block* BlockCache::grow(FreeList& list, size_t size, const Stack& stack) {
     });
   }
   if (would_exceed(1.5)) {
-    if (Block* block = take_best_fit(list, size, /*spares_large=*/false)) return block;
+    if (Block* block = take_best_fit(list, policy, /*spares_large=*/false)) return block;
   }
   if (would_exceed(3)) release_segments(any_segment);
 
-  const bool shares = !list.is_small && size < kSharedSegment / 2 &&
-                      kSharedSegment <= device_info(device_).capabilities.largest_buffer;
-  const size_t preferred = shares ? kSharedSegment : needed;
+  const bool shares = !list.is_small && size < 10 << 20 &&
+                      policy.shared_segment <= device_info(device_).capabilities.largest_buffer;
+  const size_t preferred = shares ? policy.shared_segment : needed;
   if (Block* block = add_segment(list, preferred, stack)) return block;
 
   stats_.retried();
   recycle_finished(/*wait=*/true);
-  if (Block* block = take_best_fit(list, size, /*spares_large=*/false)) return block;
+  if (Block* block = take_best_fit(list, policy, /*spares_large=*/false)) return block;
   release_segments(any_segment);
   retired_.destroy_unused(/*wait=*/true);
-  return add_segment(list, counts_as_card ? preferred : needed, stack, is_dry_run);
+  return add_segment(list, counts_as_card ? preferred : needed, stack, /*is_last_try=*/true);
 }
 
-Block* BlockCache::add_segment(FreeList& list, size_t size, const Stack& stack, bool may_overdraw) {
+bool BlockCache::may_reserve(size_t more, bool is_last_try) {
   refusal_.clear();
-  if (const size_t reserved = stats_.reserved_bytes() + size; reserved > limit()) {
-    if (!may_overdraw) return nullptr;
-    overdraft_ = std::max(overdraft_, reserved - limit());
-  }
+  const size_t reserved = stats_.reserved_bytes() + more;
+  if (reserved <= limit()) return true;
+  if (!is_dry_run || !is_last_try) return false;
+  overdraft_ = std::max(overdraft_, reserved - limit());
+  return true;
+}
+
+Block* BlockCache::add_segment(FreeList& list, size_t size, const Stack& stack, bool is_last_try) {
+  if (!may_reserve(size, is_last_try)) return nullptr;
   std::unique_ptr<Segment> segment = Segment::create(device_, size);
   if (!segment) {
     refusal_ = driver().last_error();
     return nullptr;
   }
-  auto* block = new Block{segment.get(), 0, size, &list};
-  segments_.emplace(block->address(), Owned{std::move(segment), block});
+  Block* block = adopt(list, std::move(segment));
   stats_.segment_added(*block, stack);
+  return block;
+}
+
+Block* BlockCache::adopt(FreeList& list, std::unique_ptr<Segment> segment) {
+  auto* block = new Block{segment.get(), 0, segment->size, &list};
+  segments_.emplace(block->address(), Owned{std::move(segment), block});
   return block;
 }
 
@@ -318,13 +334,13 @@ void BlockCache::release_segments(c10::function_ref<bool(const Segment&)> may_go
   for (auto next = segments_.begin(); next != segments_.end();) {
     const auto entry = next++;
     Block* block = entry->second.first;
-    if (block->state != Block::State::kFree || block->is_split() || !may_go(*block->segment) ||
-        Pool::is_alive(block->home->pool)) {
-      continue;
-    }
+    if (!may_go(*block->segment) || Pool::is_alive(block->home->pool)) continue;
+    const bool is_expandable = block->segment->page_size != 0;
+    if (is_expandable) release_pages(block);
+    if (block->state != Block::State::kFree || block->is_split()) continue;
     Event(block->home->stream).wait();  // See Note [A block belongs to a stream].
     erase_free(block);
-    stats_.segment_released(*block);
+    if (!is_expandable) stats_.segment_released(*block);
     delete block;
     retired_.add(std::move(segments_.extract(entry).mapped().segment));
   }

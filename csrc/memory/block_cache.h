@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "core/event.h"
+#include "memory/policy.h"
 #include "memory/retired_segments.h"
 #include "memory/stats.h"
 
@@ -75,9 +76,15 @@ class BlockCache {
   FreeList& free_list(PoolId pool, c10::Stream stream, bool is_small);
   bool last_freed_is_best_fit(c10::Stream stream, size_t requested) const;
   Block* cut(PoolId pool, c10::Stream stream, size_t requested, const Stack& stack);
-  Block* take_best_fit(FreeList& list, size_t size, bool spares_large);
-  Block* grow(FreeList& list, size_t size, const Stack& stack);
-  Block* add_segment(FreeList& list, size_t size, const Stack& stack, bool may_overdraw = false);
+  Block* take_best_fit(FreeList& list, const Policy& policy, bool spares_large);
+  Block* grow(FreeList& list, const Policy& policy, const Stack& stack);
+  bool may_reserve(size_t more, bool is_last_try);
+  Block* add_segment(FreeList& list, size_t size, const Stack& stack, bool is_last_try = false);
+  Block* adopt(FreeList& list, std::unique_ptr<Segment> segment);
+  // These three are in expandable.cpp.
+  Block* expand(FreeList& list, const Policy& policy, const Stack& stack);
+  bool driver_has_room(size_t size);
+  void release_pages(Block* first);
   void release_segments(c10::function_ref<bool(const Segment&)> may_go);
   void retire(Block* block, const Stack& stack);
   void recycle(Block* block, const Stack& stack);

@@ -2,11 +2,13 @@
 
 #include <c10/util/Exception.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <map>
 #include <mutex>
 
 #include "core/stand_in.h"
+#include "memory/policy.h"
 
 namespace mydev {
 namespace {
@@ -41,15 +43,34 @@ c10::DataPtr lazy_pages(size_t size) {
 }
 
 std::unique_ptr<Segment> Segment::create(c10::DeviceIndex device, size_t size) {
+  return create(device, size, /*is_lazy=*/is_dry_run);
+}
+
+std::unique_ptr<Segment> Segment::expandable(c10::DeviceIndex device, size_t size,
+                                             size_t page_size) {
+  std::unique_ptr<Segment> segment = create(device, size, /*is_lazy=*/true);
+  TORCH_CHECK(segment, backend_name(), ": no expandable segment: ", driver().last_error());
+  segment->page_size = page_size;
+  segment->is_reserved.resize(size / page_size);
+  return segment;
+}
+
+void Segment::give_up_ram(size_t offset, size_t length) const {
+  const size_t page = sysconf(_SC_PAGESIZE), begin = round_up(offset, page);
+  madvise(static_cast<char*>(pages_.get()) + begin, (offset + length - begin) / page * page,
+          MADV_DONTNEED);
+}
+
+std::unique_ptr<Segment> Segment::create(c10::DeviceIndex device, size_t size, bool is_lazy) {
   std::unique_ptr<Segment> segment(new Segment);
   segment->device = device;
   segment->serial = ++segments_made;
   segment->size = size;
 
-  if (is_dry_run) segment->pages_ = lazy_pages(size);
+  if (is_lazy) segment->pages_ = lazy_pages(size);
   const MydevStatus status =
-      is_dry_run ? driver().buffer_wrap(device, segment->pages_.get(), size, &segment->buffer)
-                 : driver().buffer_create(device, size, &segment->buffer);
+      is_lazy ? driver().buffer_wrap(device, segment->pages_.get(), size, &segment->buffer)
+              : driver().buffer_create(device, size, &segment->buffer);
   if (status == MYDEV_ERROR_OUT_OF_MEMORY) return nullptr;
   check(status);
   segment->map();

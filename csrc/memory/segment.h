@@ -18,11 +18,16 @@ class Segment {
  public:
   // Returns null if the driver is out of memory.
   static std::unique_ptr<Segment> create(c10::DeviceIndex device, size_t size);
+  // One that takes RAM only where it is written. See Note [Expandable segments].
+  static std::unique_ptr<Segment> expandable(c10::DeviceIndex device, size_t size,
+                                             size_t page_size);
   // A buffer on shared host memory, which stands in for the memory at `address` until withdraw().
   // See Note [Sharing between processes].
   static std::unique_ptr<Segment> stand_in(c10::DeviceIndex device, char* address,
                                            c10::Storage shared);
   void withdraw();
+  // Of an expandable segment, or of any in a dry run. Those bytes are lost.
+  void give_up_ram(size_t offset, size_t length) const;
   Segment(const Segment&) = delete;
   ~Segment();
 
@@ -33,12 +38,15 @@ class Segment {
   char* address = nullptr;
   char* host = nullptr;  // Null if the driver does not map.
   c10::Storage shared;   // Of a stand-in.
+  size_t page_size = 0;  // Of an expandable one, and for each of its pages:
+  mutable std::vector<bool> is_reserved;
 
  private:
   Segment() = default;
+  static std::unique_ptr<Segment> create(c10::DeviceIndex device, size_t size, bool is_lazy);
   void map();
 
-  c10::DataPtr pages_;  // In a dry run, what the buffer is made on.
+  c10::DataPtr pages_;  // What a lazy one's buffer is made on.
 };
 
 // Host memory that reads as zeros, and takes RAM only where it is written. Throws.

@@ -60,13 +60,13 @@ void Stats::free_completed(const Block& block, const Stack& stack) {
 }
 
 void Stats::listed(const Block& block) {
-  if (!block.is_split()) return;
+  if (!block.is_split() || block.segment->page_size != 0) return;
   increase(counters_.inactive_split, block, 1);
   increase(counters_.inactive_split_bytes, block, block.size);
 }
 
 void Stats::unlisted(const Block& block) {
-  if (!block.is_split()) return;
+  if (!block.is_split() || block.segment->page_size != 0) return;
   decrease(counters_.inactive_split, block, 1);
   decrease(counters_.inactive_split_bytes, block, block.size);
 }
@@ -83,6 +83,18 @@ void Stats::segment_released(const Block& whole) {
   decrease(counters_.segment, whole, 1);
   decrease(counters_.reserved_bytes, whole, whole.size);
   note("segment_free", *whole.home, whole.address(), whole.size, nullptr);
+}
+
+void Stats::pages_reserved(const Block& block, size_t size, const Stack& stack) {
+  ++counters_.num_device_alloc;
+  increase(counters_.reserved_bytes, block, size);
+  note("segment_map", *block.home, block.address(), size, stack);
+}
+
+void Stats::pages_released(const Block& block, size_t size) {
+  ++counters_.num_device_free;
+  decrease(counters_.reserved_bytes, block, size);
+  note("segment_unmap", *block.home, block.address(), size, nullptr);
 }
 
 void Stats::out_of_memory(const FreeList& list, size_t requested, const Stack& stack) {

@@ -33,6 +33,8 @@ class Stats {
   void unlisted(const Block& block);
   void segment_added(const Block& whole, const Stack& stack);
   void segment_released(const Block& whole);
+  void pages_reserved(const Block& block, size_t size, const Stack& stack);
+  void pages_released(const Block& block, size_t size);
   void retried() { ++counters_.num_alloc_retries; }
   void out_of_memory(const FreeList& list, size_t requested, const Stack& stack);
 

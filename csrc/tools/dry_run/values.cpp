@@ -1,8 +1,6 @@
 #include "tools/dry_run/values.h"
 
 #include <pthread.h>
-#include <sys/mman.h>
-#include <unistd.h>
 
 #include <map>
 #include <mutex>
@@ -136,14 +134,8 @@ void set_values(const at::Tensor& tensor, Values values, bool overwrites) {
 }
 
 void forget_values(const Block& block) {
-  if (block.size > kLargestReal) {
-    // Integers that were here would hold on to RAM.
-    const uintptr_t page = sysconf(_SC_PAGESIZE);
-    const auto first = reinterpret_cast<uintptr_t>(block.segment->host + block.offset);
-    const uintptr_t begin = (first + page - 1) / page * page;
-    madvise(reinterpret_cast<void*>(begin), (first + block.size - begin) / page * page,
-            MADV_DONTNEED);
-  }
+  // Integers that were here would hold on to RAM.
+  if (block.size > kLargestReal) block.segment->give_up_ram(block.offset, block.size);
   Tables& tables = Tables::get();
   const std::lock_guard lock(tables.mutex);
   tables.blocks.erase(&block);
