@@ -2,8 +2,11 @@
 
 #include <ATen/ExpandUtils.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/util/ScopeExit.h>
+
+#include <set>
 
 #include "bridge/values.h"
 #include "core/device.h"
@@ -20,6 +23,10 @@ using Run = c10::function_ref<void()>;
 // For an op that has to be computed to learn its results' shapes.
 constexpr size_t kLargestComputed = 1 << 30;
 
+// Their kernels make a result with every element, and shrink it to one, as CUDA's do.
+const std::set<std::string_view> kShrinkers = {"aten::binary_cross_entropy", "aten::mse_loss",
+                                               "aten::smooth_l1_loss", "aten::soft_margin_loss"};
+
 // The ops that a kernel calls are part of it.
 thread_local bool is_in_a_call = false;
 
@@ -31,6 +38,16 @@ std::vector<at::Tensor> tensors_in(const c10::IValue& value) {
 
 bool is_dense(const at::Tensor& tensor) {
   return tensor.layout() == at::kStrided && !tensor.is_nested() && !tensor.is_quantized();
+}
+
+bool is_large(const at::Tensor& tensor) {
+  return is_too_large(tensor.scalar_type(), tensor.nbytes());
+}
+
+bool any_result(const Outcome& outcome, c10::function_ref<bool(const at::Tensor&)> test) {
+  return std::ranges::any_of(outcome.results, [&](const c10::IValue& result) {
+    return std::ranges::any_of(tensors_in(result), test);
+  });
 }
 
 class DryCall {
@@ -49,20 +66,24 @@ class DryCall {
   bool on_device(Run run_for_real) {
     device_ = c10::Device(kDeviceType, signature_.device_of(arguments_));
     if (size_is_guessed()) note_guess(Guess::kSize, signature_.name);
-    if (!is_dense_) return compute_on_what_is_there(run_for_real), false;
-    if (values_.kind == Values::kAbsent) return skip(find_outcome()), true;
-
     // A small call may have a large result, which only trying tells at no cost.
-    if (try_for_real(run_for_real, kLargestReal)) return false;
-    const std::shared_ptr<const Outcome> outcome = find_outcome();
-    if (!has_large_result(*outcome) && try_for_real(run_for_real, kLargestComputed)) return false;
-    return skip(outcome), true;
+    const bool has_values = values_.kind != Values::kAbsent;
+    if (is_dense_ && has_values && try_for_real(run_for_real, kLargestReal)) return false;
+    const std::shared_ptr<const Outcome> outcome = is_dense_ ? find_outcome() : nullptr;
+    if (!outcome || any_result(*outcome, std::not_fn(is_dense))) {
+      return compute_on_what_is_there(run_for_real), false;
+    }
+    if (has_values && !any_result(*outcome, is_large) &&
+        try_for_real(run_for_real, kLargestComputed))
+      return false;
+    return skip(*outcome), true;
   }
 
   void on_host(Run run_for_real) {
     if (!is_dense_ || (values_.kind == Values::kReal && !makes_weights())) return run_for_real();
     if (size_is_guessed()) note_guess(Guess::kSize, signature_.name);
-    skip(find_outcome());
+    const std::shared_ptr<const Outcome> outcome = find_outcome();
+    any_result(*outcome, std::not_fn(is_dense)) ? run_for_real() : skip(*outcome);
   }
 
  private:
@@ -139,16 +160,6 @@ class DryCall {
     }
   }
 
-  static bool has_large_result(const Outcome& outcome) {
-    bool has = false;
-    for (const c10::IValue& result : outcome.results) {
-      for_each_tensor(result, [&](const at::Tensor& tensor) {
-        has |= is_too_large(tensor.scalar_type(), tensor.nbytes());
-      });
-    }
-    return has;
-  }
-
   std::shared_ptr<const Outcome> find_outcome() const {
     const PlainDispatch plain;
     std::exception_ptr refusal;
@@ -199,12 +210,12 @@ class DryCall {
     }
   }
 
-  void skip(const std::shared_ptr<const Outcome>& outcome) {
-    torch::jit::Stack results = outcome->results;
+  void skip(const Outcome& outcome) {
+    torch::jit::Stack results = outcome.results;
     std::vector<std::pair<at::Tensor, at::Tensor>> written;  // Each stand-in, and its tensor.
     for (size_t i = 0; i < arguments_.size(); ++i) {
       if (!signature_.arguments[i].writes) continue;
-      const std::vector<at::Tensor> stand_ins = tensors_in(outcome->arguments[i]);
+      const std::vector<at::Tensor> stand_ins = tensors_in(outcome.arguments[i]);
       const std::vector<at::Tensor> tensors = tensors_in(arguments_[i]);
       for (size_t j = 0; j < tensors.size(); ++j) {
         follow_resize(tensors[j], stand_ins[j]);
@@ -214,8 +225,10 @@ class DryCall {
                                                     : give_values(tensors[j], stand_ins[j]);
       }
     }
+    const c10::Argument* declared = op_.schema().returns().data();
     for (c10::IValue& result : results) {
       if (result.isScalar()) note_guess(Guess::kValue);
+      if ((declared++)->name() == "info") integer_ = 0;  // A factorisation has succeeded.
       convert_tensors(result, [&](const at::Tensor& stand_in) {
         for (const auto& [other, tensor] : written) {
           if (other.is_same(stand_in)) return tensor;
@@ -241,6 +254,13 @@ class DryCall {
   at::Tensor new_like(const at::Tensor& stand_in) const {
     const at::TensorOptions options = at::dtype(stand_in.dtype()).device(device_);
     const at::IntArrayRef sizes = stand_in.sizes();
+    if (sizes.empty() && kShrinkers.contains(signature_.name) && !device_.is_cpu()) {
+      const at::Tensor whole = at::empty(
+          at::infer_size(arguments_[0].toTensor().sizes(), arguments_[1].toTensor().sizes()),
+          options);
+      whole.resize_({});
+      return whole;
+    }
     return stand_in.is_non_overlapping_and_dense()
                ? at::empty_strided(sizes, stand_in.strides(), options)
                : at::empty_strided(sizes, at::infer_dense_strides(sizes, stand_in.strides()),

@@ -4,6 +4,7 @@
 #include <ATen/ExpandUtils.h>
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/ops/count_nonzero.h>
+#include <ATen/ops/empty.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/InferenceMode.h>
 
@@ -107,6 +108,10 @@ std::shared_ptr<const Outcome> outcome_by_meta(const c10::OperatorHandle& op,
     const int64_t whole = c10::multiply_integers(at::infer_size(self.sizes(), mask.sizes()));
     return with_result({whole == 0 ? 0 : whole / mask.numel() * selected_by(mask)},
                        self.scalar_type());
+  } else if (name.starts_with("aten::_to_sparse")) {
+    // Its Meta kernel gives a dense tensor.
+    return std::make_shared<Outcome>(
+        Outcome{stack, {at::empty({0}, at::device(at::kMeta).layout(at::kSparse))}});
   } else if (op.schema().returns().empty()) {
     // Such kernels only fill tensors that exist, and many have no Meta kernel.
     return std::make_shared<Outcome>(Outcome{stack, {}});

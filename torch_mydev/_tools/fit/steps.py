@@ -53,7 +53,10 @@ def _finish(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if _outermost and _outermost() is not optimizer:
         return
     _outermost = None
-    count = _counts[optimizer] = _counts.get(optimizer, 0) + 1
+    # A new one joins the last step if another that took it is alive, and otherwise follows it.
+    count = _counts[optimizer] = (
+        _counts.get(optimizer, len(ends) - (len(ends) in _counts.values())) + 1
+    )
     # Where several take turns, as in a GAN, the last of them ends the step.
     is_awaited = count - 1 in _counts.values()
     if is_awaited or count <= len(ends) or not _C.ledger_length():

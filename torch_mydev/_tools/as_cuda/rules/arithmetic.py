@@ -10,6 +10,7 @@ from torch_mydev._tools.as_cuda.rules import (
     missing,
     more_dtypes,
     scratch,
+    statistics,
     tf32,
 )
 
@@ -21,6 +22,7 @@ def install(device_type: str) -> None:
     if card.gpu:
         tf32.install(card.gpu)
         memory.install(card.gpu)
+        statistics.install()
         scratch.install()
         asserts.install()
     determinism.install()

@@ -37,6 +37,9 @@ def install() -> None:
         "embedding_dense_backward.default": _embedding_backward,
         "convolution.default": _convolution,
         "convolution_backward.default": _convolution,
+        "mse_loss.default": _loss,
+        "smooth_l1_loss.default": _loss,
+        "huber_loss.default": _loss,
         "sort.stable": _sort,
         "multinomial.default": _multinomial,
         "sum.dim_IntList": _reduction,
@@ -106,6 +109,11 @@ def _convolution(
     yield from (copy_of(input), copy_of(output))
     if input.dtype in HALVES and groups == 1:
         yield sum(x.nbytes // x.size(1) * round_up(x.size(1), 8) for x in (input, weight, output))
+
+
+def _loss(self: Tensor, reduction: int, **_: Any) -> Iterator[int]:
+    """Each element's loss, before they are reduced."""
+    yield self.nbytes if reduction else 0
 
 
 def _sort(self: Tensor, dim: int, **_: Any) -> Iterator[int]:
