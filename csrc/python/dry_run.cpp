@@ -6,6 +6,7 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include "bridge/sparse.h"
+#include "core/stream_lock.h"
 #include "memory/allocator.h"
 #include "memory/block_cache.h"
 #include "python/bindings.h"
@@ -18,6 +19,22 @@ namespace {
 py::tuple files_and_lines(const dry_run::Sites& sites) {
   const auto file = [](const Site& site) { return site.file ? *site.file : ""; };
   return py::make_tuple(file(sites.first), sites.first.line, file(sites.second), sites.second.line);
+}
+
+// A loop may call no module and no optimizer, so Python's main thread is asked to look in.
+constexpr int kAllocationsPerLook = 5'000;
+py::handle looker;  // It is never released.
+
+int look(void*) {
+  if (StreamLock::is_held()) return 0;  // It is within a kernel that is written in Python.
+  const auto result = py::reinterpret_steal<py::object>(PyObject_CallNoArgs(looker.ptr()));
+  return result ? 0 : -1;
+}
+
+dry_run::Sites sites_and_a_look() {
+  static std::atomic<uint64_t> count = 0;
+  if (++count % kAllocationsPerLook == 0 && Py_IsInitialized()) Py_AddPendingCall(look, nullptr);
+  return user_and_library_sites();
 }
 
 py::tuple ledger_for_python() {
@@ -55,7 +72,10 @@ std::vector<std::pair<int, uint64_t>> blocks_under(std::vector<at::Tensor> tenso
 
 void bind_dry_run(py::module_& m) {
   using namespace dry_run;
-  m.def("start_dry_run", [](size_t context) { start(context, user_and_library_sites); });
+  m.def("start_dry_run", [](size_t context, py::function look_in) {
+    looker = look_in.release();
+    start(context, sites_and_a_look);
+  });
   m.def("read_ledger", ledger_for_python);
   m.def("ledger_length", ledger_length);
   m.def("take_peaks", take_peaks);

@@ -53,7 +53,7 @@ bool products_use_tf32() {
 void replace_kernel(const c10::OperatorHandle& op, c10::DispatchKey key, BoxedFunction function) {
   NoWarnings silence;  // torch warns when a kernel is replaced.
   const c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  make_library("aten", key)
+  make_library(std::string(*op.operator_name().getNamespace()).c_str(), key)
       .impl(c10::toString(op.operator_name()).c_str(),
             torch::CppFunction::makeFromBoxedFunctor(
                 std::make_unique<FunctionKernel>(std::move(function))));

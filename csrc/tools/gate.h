@@ -9,7 +9,6 @@ namespace mydev {
 using BoxedFunction =
     std::function<void(const c10::OperatorHandle&, c10::DispatchKeySet, torch::jit::Stack*)>;
 
-// Of an aten op.
 void replace_kernel(const c10::OperatorHandle& op, c10::DispatchKey key, BoxedFunction function);
 
 struct Gate {

@@ -63,7 +63,7 @@ def test_all_that_changes_is_on_the_list(step, least):
 
 
 def test_cxx_that_changes_other_devices_is_on_the_list():
-    changes = r"SetCPUAllocator|TESTING_ONLY|make_library\([^;]*(c10d|BackendSelect)"
+    changes = r"SetCPUAllocator|TESTING_ONLY|make_library\([^;]*(c10d|BackendSelect)|!= .c10d"
     files = [file for file in ROOT.glob("csrc/**/*.cpp") if re.search(changes, file.read_text())]
     listed = {patch.source for patch in PATCHES if patch.source.startswith("csrc/")}
     assert {file.relative_to(ROOT).as_posix() for file in files} == listed

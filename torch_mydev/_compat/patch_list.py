@@ -357,6 +357,13 @@ PATCHES = [
         when=_FIT,
     ),
     Patch(
+        "Collectives in a dry run",
+        "csrc/tools/dry_run/collectives.cpp",
+        "They are done at once, and their results count as made up.",
+        also=["c10d::* under PrivateUse1"],
+        when=_FIT,
+    ),
+    Patch(
         "What memory is for",
         "_tools/fit/roles.py",
         "Global hooks on modules and optimizers find parameters, gradients and state.",

@@ -1,8 +1,10 @@
 #include "tools/dry_run/dry_run.h"
 
 #include "core/stand_in.h"
+#include "core/stream.h"
 #include "memory/block.h"
 #include "tools/dry_run/call.h"
+#include "tools/dry_run/collectives.h"
 #include "tools/dry_run/host.h"
 #include "tools/dry_run/made_up.h"
 
@@ -71,6 +73,7 @@ void start(size_t context, Sites (*find_sites)()) {
   };
   callbacks::cache_emptied = enter_emptying;
   add_observer(std::make_shared<Skipper>());
+  complete_collectives();
   take_over_the_host();
 }
 

@@ -47,6 +47,12 @@ void make_up_bytes(const Region& host, at::ScalarType dtype, Values values) {
 
 int64_t guess_integer(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
   if (!op.schema().name().starts_with("aten::")) return 0;
+  // Of two unknown scores, the running one is the better, so that a beam search goes on.
+  const auto is_absent = [](const c10::IValue& value) {
+    return value.isTensor() && values_of(value.toTensor()).kind == Values::kAbsent;
+  };
+  if (op.schema().name() == "aten::gt" && is_absent(arguments[0]) && is_absent(arguments[1]))
+    return 1;
   try {
     const HostLimit limit(kLargestReal);
     torch::jit::Stack stack = arguments.vec();

@@ -20,7 +20,7 @@ from torch_mydev._tools.fit import cards, ending, files, ledger, ranks, roles, s
 def start(folder: str, gpu: Gpu) -> None:
     sites.track()
     # A capacity that the user gives is the cache's own.
-    _C.start_dry_run(0 if read_setting("MYDEV_MEMORY") else cards.context_of(gpu))
+    _C.start_dry_run(0 if read_setting("MYDEV_MEMORY") else cards.context_of(gpu), steps.look_in)
     ending.end_process = functools.partial(_end, figures.Writer(folder, _gather))
     for part in (roles, steps, files, ranks, cards):
         patches.apply(part.install)
@@ -40,8 +40,13 @@ def _end(writer: figures.Writer) -> NoReturn:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # A data loader raises when a worker ends.
     for child in multiprocessing.active_children():
         child.terminate()
+    _flush()
     atexit._run_exitfuncs()
+    _flush()
+    os._exit(0)
+
+
+def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
-    os._exit(0)

@@ -1,5 +1,6 @@
 """How a dry run ends before its program does."""
 
+import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -16,6 +17,8 @@ _details: dict[str, Any] = {}
 
 def end(reason: Reason, **details: Any) -> NoReturn:
     global _reason
+    if _details:  # An exit handler of the program's would save.
+        os._exit(0)
     lines = [(f.f_code.co_filename, line) for f, line in traceback.walk_stack(sys._getframe())]
     file, line = sites.most_telling(lines)
     _reason = reason

@@ -45,11 +45,9 @@ def _new_group(
     stock: Any, size: int, rank: int, ranks: Any, backend: str, *args: Any, **options: Any
 ) -> Any:
     """The program still sees the backend that it asked for."""
-    device = options.pop("device_id", None)
+    options.pop("device_id", None)  # A group that is bound to a device is split, and this can't be.
     group, store = stock(size, rank, ranks, dist.Backend("alone"), *args, **options)
     if store is not None:
         world: Any = dist.distributed_c10d._world
         world.pg_map[group] = backend, store
-        if device is not None:
-            group.bound_device_id = device
     return group, store

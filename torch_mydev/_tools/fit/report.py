@@ -115,8 +115,11 @@ def _notes(report: Report) -> Iterator[str]:
     ending = report["ending"]
     steps = f"{ending['steps']} optimizer step{'s' * (ending['steps'] != 1)}"
     yield "T" + _ENDINGS[ending["reason"]].format_map(ending | {"steps": steps})[1:] + "."
-    if ending.get("steps_differ"):
-        yield "Its steps differ in size, so a later one may be larger; --steps N runs more."
+    if ending["reason"] == "settled":
+        later = (
+            "Its steps differ in size, and later ones" if ending["steps_differ"] else "Later phases"
+        )
+        yield f"{later} do not count; --steps N runs more."
 
 
 def _where(line: Report) -> str:

@@ -19,8 +19,9 @@ from torch_mydev._tools.fit import ending, roles
 # How many steps with no new peak end the run: if they are all alike, and otherwise.
 _ALIKE, _VARIED = 2, 20
 _MOST_STEPS = 200
-# With no optimizer, this many allocations and frees stand for a step.
-_STRETCH = 100_000
+# With no optimizer, so many allocations and frees stand for a step, and it takes more of those:
+# a sampler's loop may well be followed by a larger decoder.
+_STRETCH, _ALIKE_STRETCHES = 100_000, 10
 
 ends: list[int] = []  # The ledger's length after each step.
 _peaks: list[tuple[int, int]] = []  # Allocated and reserved, within each step.
@@ -87,13 +88,20 @@ def _are_alike() -> bool:
 
 
 def _watch_forward() -> None:
-    if _due and (torch.is_grad_enabled() or _C.ledger_length() > ends[-1] + _STRETCH):
+    if _due and torch.is_grad_enabled():
+        _due()
+
+
+def look_in() -> None:
+    """The runtime calls this every few thousand allocations."""
+    if _due and _C.ledger_length() > ends[-1] + _STRETCH:
         _due()
     if _wanted or ends or _C.ledger_length() < _STRETCH * (len(_stretches) + 1):
         return
     # A decoder's cache grows in each stretch, so only a loop that repeats itself ends here.
     _stretches.append(_C.take_peaks())
-    if len(_stretches) > 3 and len(set(_stretches[-3:])) == 1 and not _an_optimizer_waits():
+    last = _stretches[-_ALIKE_STRETCHES:]
+    if last.count(last[0]) == _ALIKE_STRETCHES and not _an_optimizer_waits():
         ending.end("settled", steps_differ=False)
 
 
