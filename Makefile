@@ -18,7 +18,7 @@ CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.c' -o -na
 .PHONY: test-opencl test-opencl-full test-fork test-fork-full
 .PHONY: test-tsan test-asan test-quantizers test-inductor test-models test-torchvision test-torchvision-here
 .PHONY: bench bench-toolkit bench-sweep bench-footprint bench-distributed bench-sanitizer
-.PHONY: bench-as-cuda bench-ops
+.PHONY: bench-as-cuda bench-ops bench-fit
 
 demo: build
 	$(BIN)/python -m torch_mydev demo
@@ -30,11 +30,12 @@ test: build $(INSTALLED)-test
 # The suite's longest cases.
 test-long: build $(INSTALLED)-test
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -m slow -n 2 tests/test_examples.py \
-	    tests/driver/test_loader.py tests/porting/test_check_driver.py tests/toolkit/test_op_stack.py $(ARGS)
+	    tests/driver/test_loader.py tests/porting/test_check_driver.py tests/toolkit/test_op_stack.py \
+	    tests/fit/test_command.py tests/fit/test_dry_run.py $(ARGS)
 
-# The conformance report's page, in a browser. It needs chromium and chromedriver.
+# The reports' pages, in a browser. It needs chromium and chromedriver.
 test-page: build $(INSTALLED)-test
-	$(BIN)/python -m pytest -m slow tests/conformance/test_page.py $(ARGS)
+	$(BIN)/python -m pytest -m slow tests/conformance/test_page.py tests/fit/test_page.py $(ARGS)
 
 # The OpenCL driver. It needs OpenCL, such as Debian's pocl-opencl-icd with ocl-icd-libopencl1.
 test-opencl: build $(INSTALLED)-test
@@ -141,6 +142,12 @@ bench-sanitizer: build
 
 bench-as-cuda: build
 	$(BIN)/python benchmarks/as_cuda.py
+
+# The Qwen figures were taken with this transformers, whose linear attention keeps more than today's.
+bench-fit: build $(INSTALLED)-test
+	$(PIP) --upgrade --target build/fit transformers==5.12.1 'kernels<0.13'
+	PYTHONPATH=build/fit $(BIN)/python benchmarks/gpu_memory/compare.py $(ARGS)
+	$(BIN)/python benchmarks/fit.py
 
 bench-sweep: build
 	$(BIN)/python benchmarks/cross_entropy_sweep.py

@@ -1,8 +1,6 @@
 """The HTML report, in a real browser."""
 
 import dataclasses
-import os
-import shutil
 from pathlib import Path
 
 import pytest
@@ -11,6 +9,7 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.select import Select
 
+from support.browser import chromium
 from support.conformance import example_report
 from torch_mydev.conformance._baseline import Baseline, read_baseline
 from torch_mydev.conformance._reports import html
@@ -22,17 +21,7 @@ REPORT = example_report()
 
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):
-    program, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    assert program and driver, "install chromium and its driver (Debian: chromium-driver)"
-    options = webdriver.ChromeOptions()
-    options.binary_location = program
-    options.set_capability("goog:loggingPrefs", {"browser": "ALL"})
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
-    flags += " disable-component-update disable-sync disable-dev-shm-usage window-size=1200,800"
-    for flag in flags.split() + (["no-sandbox"] if os.geteuid() == 0 else []):
-        options.add_argument(f"--{flag}")
-    options.add_argument(f"--user-data-dir={tmp_path_factory.mktemp('profile')}")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as started:
+    with chromium(tmp_path_factory.mktemp("profile")) as started:
         yield started
 
 

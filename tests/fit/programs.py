@@ -1,4 +1,4 @@
-"""Small programs for CUDA, each with tensors that a dry run has no bytes for. It prints their peaks."""
+"""Prints the peaks of small CUDA programs, each with tensors that a dry run has no bytes for."""
 
 import gc
 import json

@@ -27,6 +27,11 @@ constexpr size_t kLargestComputed = 1 << 30;
 const std::set<std::string_view> kShrinkers = {"aten::binary_cross_entropy", "aten::mse_loss",
                                                "aten::smooth_l1_loss", "aten::soft_margin_loss"};
 
+// Their Meta kernels overlook a mix of dtypes, so the real ones get to refuse it.
+const std::set<std::string_view> kOfOneDtype = {"aten::addmm", "aten::addmv",       "aten::baddbmm",
+                                                "aten::bmm",   "aten::convolution", "aten::dot",
+                                                "aten::mm"};
+
 // The ops that a kernel calls are part of it.
 thread_local bool is_in_a_call = false;
 
@@ -160,8 +165,18 @@ class DryCall {
     }
   }
 
+  bool has_mixed_dtypes() const {
+    bool has = false;
+    each_tensor([&](size_t, const at::Tensor& tensor) {
+      has |= tensor.dtype() != arguments_[0].toTensor().dtype();
+    });
+    return has;
+  }
+
   std::shared_ptr<const Outcome> find_outcome() const {
     const PlainDispatch plain;
+    if (kOfOneDtype.contains(signature_.name) && has_mixed_dtypes())
+      on_one_element(op_, arguments_);
     std::exception_ptr refusal;
     try {
       if (!op_.hasTag(at::Tag::data_dependent_output)) return outcome_by_meta(op_, arguments_);

@@ -45,8 +45,26 @@ void make_up_bytes(const Region& host, at::ScalarType dtype, Values values) {
       .fill_(number_for(dtype, values));
 }
 
+torch::jit::Stack on_one_element(const c10::OperatorHandle& op,
+                                 c10::ArrayRef<c10::IValue> arguments) {
+  const HostLimit limit(kLargestReal);
+  torch::jit::Stack stack = arguments.vec();
+  for (c10::IValue& value : stack) {
+    if (value.isGenerator()) value = c10::IValue();
+    convert_tensors(value, [](const at::Tensor& tensor) {
+      if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return tensor;
+      const at::DimVector ones(tensor.dim(), 1);
+      const at::Tensor whole = stand_in_for(tensor);
+      return (tensor.numel() == 0 ? whole : whole.as_strided(ones, ones)).clone();
+    });
+  }
+  op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
+  return stack;
+}
+
 int64_t guess_integer(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments) {
-  if (!op.schema().name().starts_with("aten::")) return 0;
+  if (!op.schema().name().starts_with("aten::") || op.hasTag(at::Tag::nondeterministic_seeded))
+    return 0;
   // Of two unknown scores, the running one is the better, so that a beam search goes on.
   const auto is_absent = [](const c10::IValue& value) {
     return value.isTensor() && values_of(value.toTensor()).kind == Values::kAbsent;
@@ -54,19 +72,7 @@ int64_t guess_integer(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> 
   if (op.schema().name() == "aten::gt" && is_absent(arguments[0]) && is_absent(arguments[1]))
     return 1;
   try {
-    const HostLimit limit(kLargestReal);
-    torch::jit::Stack stack = arguments.vec();
-    for (c10::IValue& value : stack) {
-      if (value.isGenerator()) return 0;
-      convert_tensors(value, [](const at::Tensor& tensor) {
-        if (tensor.is_cpu() && tensor.dim() == 0) return tensor;
-        const at::DimVector ones(tensor.dim(), 1);
-        const at::Tensor whole = stand_in_for(tensor);
-        return (tensor.numel() == 0 ? whole : whole.as_strided(ones, ones)).clone();
-      });
-    }
-    op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
-    for (const c10::IValue& result : stack) {
+    for (const c10::IValue& result : on_one_element(op, arguments)) {
       if (result.isTensor() && result.toTensor().numel() != 0 &&
           !is_fractional(result.toTensor().scalar_type())) {
         return result.toTensor().flatten()[0].item<int64_t>();

@@ -21,7 +21,11 @@ at::Tensor stand_in_for(const at::Tensor& tensor);
 
 void make_up_bytes(const Region& host, at::ScalarType dtype, Values values);
 
-// What the op gives for one element of each argument, which stands for its integer results.
+// The results of the op's CPU kernel for one element of each argument. Throws what that throws.
+torch::jit::Stack on_one_element(const c10::OperatorHandle& op,
+                                 c10::ArrayRef<c10::IValue> arguments);
+
+// What stands for each element of the op's integer results.
 int64_t guess_integer(const c10::OperatorHandle& op, c10::ArrayRef<c10::IValue> arguments);
 
 // If the op chooses places along a dimension, as argmax does, fills `indices` and returns true.

@@ -1,30 +1,34 @@
 """How a dry run ends before its program does."""
 
+import atexit
+import contextlib
+import multiprocessing
 import os
+import signal
 import sys
 import traceback
-from collections.abc import Callable, Sequence
 from typing import Any, Literal, NoReturn
 
-from torch_mydev._tools.checking import sites
+from torch_mydev._tools.checking import figures, sites
 
-Reason = Literal["program", "settled", "steps", "unsettled", "save"]
-
-end_process: Callable[[], NoReturn]
-_reason: Reason = "program"
-_details: dict[str, Any] = {}
+writers: list[figures.Writer] = []
+why: dict[str, Any] = {"reason": "program"}
 
 
-def end(reason: Reason, **details: Any) -> NoReturn:
-    global _reason
-    if _details:  # An exit handler of the program's would save.
-        os._exit(0)
-    lines = [(f.f_code.co_filename, line) for f, line in traceback.walk_stack(sys._getframe())]
-    file, line = sites.most_telling(lines)
-    _reason = reason
-    _details.update(details, file=file, line=line)
-    end_process()
-
-
-def describe(steps: Sequence[object]) -> dict[str, Any]:
-    return {"reason": _reason, "steps": len(steps), **_details}
+def end(reason: Literal["settled", "steps", "unsettled", "save"], **details: Any) -> NoReturn:
+    """Not by an exception, on which a program may save its model, or try again."""
+    if why["reason"] == "program":  # Otherwise an exit handler of the program's would save.
+        lines = [(f.f_code.co_filename, line) for f, line in traceback.walk_stack(sys._getframe())]
+        file, line = sites.most_telling(lines)
+        why.update(details, reason=reason, file=file, line=line)
+        for writer in writers:
+            writer.write()
+        with contextlib.suppress(ValueError):  # Only the main thread may.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # A data loader raises if a worker ends.
+        for child in multiprocessing.active_children():
+            child.terminate()
+        atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(0)

@@ -56,7 +56,7 @@ def _from_file(stock: Any, filename: Any, shared: bool = False, nbytes: int = 0)
 
 
 def _load(stock: Any, f: Any, *args: Any, **options: Any) -> Any:
-    path = getattr(f, "name", None) if isinstance(f, io.BufferedReader) and not f.tell() else f
+    path: Any = getattr(f, "name", None) if isinstance(f, io.BufferedReader) and not f.tell() else f
     is_file = isinstance(path, str | os.PathLike) and os.path.isfile(path)
     if is_file and os.path.getsize(path) > _LARGEST_READ and zipfile.is_zipfile(path):
         return stock(path, *args, **options | {"mmap": True})

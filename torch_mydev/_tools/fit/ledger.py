@@ -103,7 +103,7 @@ def _device(
 
 
 def _timeline(blocks: list[_Block]) -> list[list[int]]:
-    """The highest point of each stretch of the ledger: its place, the bytes reserved, and each role's."""
+    """Each stretch's highest point: its place in the ledger, what is reserved, and the split."""
     stretch = blocks[-1].born // _MOST_POINTS + 1
     deaths = sorted(blocks, key=lambda block: block.died, reverse=True)
     held, total = dict.fromkeys(ROLES, 0), 0
@@ -125,7 +125,7 @@ def _lines(blocks: Iterable[_Block], sites: Sequence[Sites]) -> list[dict[str, A
     groups: defaultdict[tuple[str, int], list[_Block]] = defaultdict(list)
     for block in blocks:
         groups[sites[block.sites][:2]].append(block)
-    lines = []
+    lines: list[dict[str, Any]] = []
     for (file, line), own in groups.items():
         by_role: Counter[str] = Counter()
         within: Counter[tuple[str, int]] = Counter()

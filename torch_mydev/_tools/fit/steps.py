@@ -27,6 +27,7 @@ ends: list[int] = []  # The ledger's length after each step.
 _peaks: list[tuple[int, int]] = []  # Allocated and reserved, within each step.
 _stretches: list[tuple[int, int]] = []
 _counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+_stepped: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 _outermost: weakref.ref[Optimizer] | None = None  # One optimizer's step may call another's.
 # The run ends as the next step begins, so that the program may still log and evaluate the last.
 _due: Callable[[], None] | None = None
@@ -54,10 +55,13 @@ def _finish(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if _outermost and _outermost() is not optimizer:
         return
     _outermost = None
-    # A new one joins the last step if another that took it is alive, and otherwise follows it.
-    count = _counts[optimizer] = (
-        _counts.get(optimizer, len(ends) - (len(ends) in _counts.values())) + 1
-    )
+    if optimizer not in _counts:
+        # It and the others that have yet to step take over from any that have.
+        if optimizer not in _stepped:
+            _counts.clear()
+        _counts.update(dict.fromkeys([optimizer, *_waiting_optimizers()], len(ends)))
+    _stepped.add(optimizer)
+    count = _counts[optimizer] = _counts[optimizer] + 1
     # Where several take turns, as in a GAN, the last of them ends the step.
     is_awaited = count - 1 in _counts.values()
     if is_awaited or count <= len(ends) or not _C.ledger_length():
@@ -80,7 +84,7 @@ def _has_settled() -> bool:
             max(peak[i] for peak in since) <= max(peak[i] for peak in before) for i in (0, 1)
         )
 
-    return is_flat(_VARIED) or (_are_alike() and is_flat(_ALIKE) and not _an_optimizer_waits())
+    return is_flat(_VARIED) or (_are_alike() and is_flat(_ALIKE) and not _waiting_optimizers())
 
 
 def _are_alike() -> bool:
@@ -101,15 +105,15 @@ def look_in() -> None:
     # A decoder's cache grows in each stretch, so only a loop that repeats itself ends here.
     _stretches.append(_C.take_peaks())
     last = _stretches[-_ALIKE_STRETCHES:]
-    if last.count(last[0]) == _ALIKE_STRETCHES and not _an_optimizer_waits():
+    if last.count(last[0]) == _ALIKE_STRETCHES and not _waiting_optimizers():
         ending.end("settled", steps_differ=False)
 
 
-def _an_optimizer_waits() -> bool:
-    """Whether one has yet to step. A wrapper, such as accelerate's, has no hooks."""
+def _waiting_optimizers() -> list[Optimizer]:
+    """Those that have yet to step. A wrapper, such as accelerate's, has no hooks."""
     optimizers = (x for x in gc.get_objects() if issubclass(type(x), Optimizer))
-    return any(x not in _counts and "_optimizer_step_pre_hooks" in vars(x) for x in optimizers)
+    return [x for x in optimizers if x not in _stepped and "_optimizer_step_pre_hooks" in vars(x)]
 
 
 def is_before_training() -> bool:
-    return not ends and _an_optimizer_waits()
+    return not _stepped and bool(_waiting_optimizers())

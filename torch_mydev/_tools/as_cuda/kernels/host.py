@@ -1,33 +1,12 @@
 """What the kernels share."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
 
 from torch_mydev._tools.as_cuda import card
 from torch_mydev._tools.as_cuda.rules.intercept import intercept, overloads, refusal
-
-Function = TypeVar("Function", bound=Callable[..., Any])
-
-_library = torch.library.Library("stand_in", "DEF")
-
-
-def on_host(signature: str) -> Callable[[Function], Function]:
-    """Makes a function of CPU tensors an op, which the bridge runs for the device's tensors.
-
-    As a GPU's kernel is, it is then one launch: it reads lengths and offsets with no wait, a graph
-    can capture it, and its temporaries are not in a card's memory. A dry run calls it with meta
-    tensors, for its results' shapes.
-    """
-
-    def define(function: Function) -> Function:
-        name = _library.define(function.__name__.lstrip("_") + signature)
-        for key in ("CPU", "Meta"):
-            _library.impl(name, function, key)
-        return cast(Function, getattr(torch.ops.stand_in, name).default)
-
-    return define
 
 
 def implement(name: str, kernel: Callable[..., Any]) -> None:

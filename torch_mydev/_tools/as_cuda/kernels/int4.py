@@ -8,7 +8,8 @@ which lie four apart: their high nibbles in its low half, and their low nibbles 
 import torch
 from torch import Tensor
 
-from torch_mydev._tools.as_cuda.kernels.host import implement, is_at_least, on_host, require
+from torch_mydev._tools.as_cuda.kernels.host import implement, is_at_least, require
+from torch_mydev._tools.as_cuda.rules.intercept import on_host
 
 _NEEDS_AMPERE = "int4 weights need a GPU of compute capability 8.0 or higher"
 

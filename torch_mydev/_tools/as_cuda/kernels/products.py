@@ -8,14 +8,8 @@ import torch
 from torch import Tensor
 
 from torch_mydev._tools.as_cuda import card
-from torch_mydev._tools.as_cuda.kernels.host import (
-    implement,
-    is_at_least,
-    on_host,
-    require,
-    with_out,
-)
-from torch_mydev._tools.as_cuda.rules.intercept import intercept, overloads
+from torch_mydev._tools.as_cuda.kernels.host import implement, is_at_least, require, with_out
+from torch_mydev._tools.as_cuda.rules.intercept import intercept, on_host, overloads
 
 
 def install() -> None:

@@ -6,13 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_mydev._tools.as_cuda.kernels.host import (
-    implement,
-    is_at_least,
-    on_host,
-    require,
-    with_out,
-)
+from torch_mydev._tools.as_cuda.kernels.host import implement, is_at_least, require, with_out
+from torch_mydev._tools.as_cuda.rules.intercept import on_host
 
 # The rows and columns of an operand that share a scale, where 0 stands for all.
 Block = tuple[int, int]

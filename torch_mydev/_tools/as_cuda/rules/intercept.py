@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch._ops import OpOverload
@@ -12,11 +12,13 @@ from torch_mydev import _C
 from torch_mydev._tools.as_cuda import card
 
 Rule = Callable[..., Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 library = torch.library.Library("aten", "IMPL")
 # A composite op runs at autograd's key, except in inference mode.
 COMPOSITE_KEYS = "AutogradPrivateUse1", "PrivateUse1"
 _rules = torch.library.Library("mydev_rules", "DEF")
+_functions = torch.library.Library("stand_in", "DEF")
 _numbers = itertools.count()
 
 
@@ -80,6 +82,23 @@ def run_on_host(
             return kernel(op, *args, **kwargs)
 
     _C.add_gate(op.name(), "PrivateUse1", _as_op(op, call), list(dtypes), if_tf32, True)
+
+
+def on_host(signature: str) -> Callable[[Function], Function]:
+    """Makes a function of CPU tensors an op, which the bridge runs for the device's tensors.
+
+    As a GPU's kernel is, it is then one launch: it reads lengths and offsets with no wait, a graph
+    can capture it, and its temporaries are not in a card's memory. A dry run calls it with meta
+    tensors, for its results' shapes.
+    """
+
+    def define(function: Function) -> Function:
+        name = _functions.define(function.__name__.lstrip("_") + signature)
+        for key in ("CPU", "Meta"):
+            _functions.impl(name, function, key)
+        return cast(Function, getattr(torch.ops.stand_in, name).default)
+
+    return define
 
 
 def _as_op(like: OpOverload, kernel: Rule) -> str:

@@ -1,7 +1,7 @@
 """What CUDA's kernels allocate beside their results. See Note [A card's memory].
 
-Each formula gives bytes, in the order of allocation. Those of a few KiB are left out. The files that
-they name are in aten/src/ATen/native/cuda.
+Each formula gives bytes, in the order of allocation. Those of a few KiB are left out. The files
+that they name are in aten/src/ATen/native/cuda.
 """
 
 import functools
@@ -144,7 +144,7 @@ def _index_put(self: Tensor, indices: Any, values: Tensor, accumulate: bool, **_
 
 
 def _reduction(self: Tensor, dim: Any, dtype: torch.dtype | None, **_: Any) -> Iterator[int]:
-    """Reduce.cuh. Where blocks of threads share a sum across rows, each has a buffer for its part."""
+    """Reduce.cuh. Blocks of threads that share a sum across rows each have a buffer."""
     dtype = dtype or (self.dtype if self.is_floating_point() or self.is_complex() else torch.long)
     if dtype != self.dtype and not (self.dtype in HALVES and dtype == torch.float):
         yield self.numel() * dtype.itemsize

@@ -1,4 +1,4 @@
-"""CUDA's norms keep their statistics in float32 for halves, and batch norm keeps them in eval too."""
+"""CUDA's norms keep float32 statistics for halves, and batch norm keeps them in eval too."""
 
 from typing import Any
 
@@ -7,8 +7,13 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from torch_mydev._tools.as_cuda.dtypes import HALVES
-from torch_mydev._tools.as_cuda.kernels.host import on_host
-from torch_mydev._tools.as_cuda.rules.intercept import Rule, by_name, intercept, run_on_host
+from torch_mydev._tools.as_cuda.rules.intercept import (
+    Rule,
+    by_name,
+    intercept,
+    on_host,
+    run_on_host,
+)
 
 aten = torch.ops.aten
 

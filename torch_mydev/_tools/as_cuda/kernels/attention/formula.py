@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torch_mydev._tools.as_cuda.kernels.host import on_host
+from torch_mydev._tools.as_cuda.rules.intercept import on_host
 
 _BLOCK_SCORES = 1 << 22  # About how many scores exist at a time.
 
