@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch_mydev import _C
+from torch_mydev import _C, _device
 from torch_mydev._tools.as_cuda import card
 from torch_mydev._tools.as_cuda.rules.memory import workspace_size
 from torch_mydev._tools.fit import cards
@@ -93,6 +93,7 @@ def _device(
         "short_by": short_by,
         "peak_allocated": sum(split),
         "peak_reserved": reserved,
+        "retries": _device.memory_stats(index)["num_alloc_retries"],
         "smallest_gpu": cards.smallest_for(index, sum(split), reserved, short_by > 0),
         "peak_split": dict(zip(ROLES, split, strict=True)),
         "peak_at": _line(sites[next(block.sites for block in blocks if block.born == place)]),

@@ -120,6 +120,11 @@ def _notes(report: Report) -> Iterator[str]:
             "Its steps differ in size, and later ones" if ending["steps_differ"] else "Later phases"
         )
         yield f"{later} do not count; --steps N runs more."
+    if report["retries"] and report["peak_allocated"] <= report["free"]:
+        yield (
+            "Whether it fits depends on fragmentation, which may change in any step; "
+            "PYTORCH_ALLOC_CONF=expandable_segments:True lessens it."
+        )
 
 
 def _where(line: Report) -> str:
