@@ -44,7 +44,7 @@ def analyse(labels: Mapping[tuple[int, int], str], steps: Sequence[int]) -> dict
     for key, block in blocks.items():
         block.role = labels.get(key) or _role_of(block, backwards, steps)
         by_device[key[0]].append(block)
-    devices = [_device(index, own, sites, steps) for index, own in by_device.items()]
+    devices = [_figures_of(index, own, sites, steps) for index, own in by_device.items()]
     worst = max(devices, key=lambda d: (d["short_by"], d["peak_reserved"]), default={})
     return worst | {
         "guessed_values": _guesses(g for g in guesses if not g[0]),
@@ -81,7 +81,7 @@ def _role_of(block: _Block, backwards: Sequence[int], steps: Sequence[int]) -> s
     return "activations" if is_kept else "temporaries"
 
 
-def _device(
+def _figures_of(
     index: int, blocks: list[_Block], sites: Sequence[Sites], steps: Sequence[int]
 ) -> dict[str, Any]:
     timeline = _timeline(blocks)
