@@ -1,6 +1,8 @@
-"""Modules whose input and parameters get their gradients from different versions of dy."""
+"""Converting a model: gradients from different versions of dy, and a loss without the logits."""
 
+import sys
 import warnings
+from collections import defaultdict
 from typing import Any, TypeVar
 
 import torch
@@ -8,9 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from torch_mydev.ops import _split_grad
+from torch_mydev.ops._causal_loss import fuse_causal_loss
 from torch_mydev.ops._split_grad import GradFn
 
-__all__ = ["SplitGradConv2d", "split_grad"]
+__all__ = ["SplitGradConv2d", "fuse_causal_loss", "split_grad"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -82,6 +85,29 @@ class _SplitGradLinear(_Split, nn.Linear):
         return _split_grad.linear(input, self.weight, self.bias, self._grad_fns)
 
 
+class _SplitGradTransposedLinear(_Split, nn.Module):
+    """transformers' Conv1D, as in GPT-2."""
+
+    def forward(self: Any, x: torch.Tensor) -> torch.Tensor:
+        return _split_grad.linear(x, self.weight.T, self.bias, self._grad_fns)
+
+
+def __getattr__(name: str) -> type:
+    """For pickle, which may look for this class in a process that has not made it."""
+    if name != "_SplitGradConv1D":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from transformers.pytorch_utils import Conv1D
+
+    globals()[name] = kind = type(name, (_SplitGradTransposedLinear, Conv1D), {})
+    return kind
+
+
+def _converted(kind: type) -> type:
+    if (kind.__module__, kind.__name__) == ("transformers.pytorch_utils", "Conv1D"):
+        return sys.modules[__name__]._SplitGradConv1D  # type: ignore[no-any-return]
+    return _CONVERSIONS.get(kind, kind)
+
+
 _CONVERSIONS: dict[type, type] = {
     nn.Conv1d: _SplitGradConv1d,
     nn.Conv2d: SplitGradConv2d,
@@ -98,21 +124,26 @@ def split_grad(
 ) -> _Model:
     """Converts the model's convolutions and linear layers in place, and returns the model.
 
-    Parameters, hooks and the state dict stay as they are. It warns of subclasses of those layers,
-    which it leaves alone, since they may compute something else.
+    Parameters, hooks and the state dict stay as they are. It warns of the other layers that
+    have weights, subclasses included, since those may compute something else.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"split_grad: model must be an nn.Module, not {type(model).__name__}")
     _split_grad.check_functions(input_grad_fn, weight_grad_fn)
-    skipped = []
+    skipped = defaultdict(list)
     for name, module in model.named_modules():
-        module.__class__ = _CONVERSIONS.get(type(module), type(module))
+        module.__class__ = _converted(type(module))
         if isinstance(module, _Split):
             module._grad_fns = input_grad_fn, weight_grad_fn
-        elif isinstance(module, tuple(_CONVERSIONS)):
-            skipped.append(f"{name} ({type(module).__name__})")
+        elif any(parameter is not None for parameter in module._parameters.values()):
+            skipped[type(module).__name__].append(name or "the model")
     if skipped:
+        kinds = (
+            f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''} ({kind})"
+            for kind, names in skipped.items()
+        )
         warnings.warn(
-            f"split_grad: left these subclasses as they are: {', '.join(skipped)}", stacklevel=2
+            f"split_grad: left these layers with weights as they are: {', '.join(kinds)}",
+            stacklevel=2,
         )
     return model

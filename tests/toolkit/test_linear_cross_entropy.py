@@ -7,13 +7,13 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from support.memory import peak_bytes
-from torch_mydev.ops import _linear_cross_entropy_sweep, linear_cross_entropy
+from torch_mydev.ops import _linear_cross_entropy, _linear_cross_entropy_tiles, linear_cross_entropy
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(_linear_cross_entropy_sweep, "_CHUNK_ELEMENTS", 24)
-    monkeypatch.setattr(_linear_cross_entropy_sweep, "_BLOCKS_A_CHUNK", 2)
+    monkeypatch.setattr(_linear_cross_entropy, "_CHUNK_ELEMENTS", 24)
+    monkeypatch.setattr(_linear_cross_entropy_tiles, "_ON_CPU", (6, 6))
 
 
 def with_gradients(function, device, **arguments):

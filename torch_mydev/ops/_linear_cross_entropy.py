@@ -1,11 +1,16 @@
-"""A linear layer and its cross-entropy, a few rows at a time."""
+"""A linear layer and its cross-entropy, a few logits at a time."""
+
+from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from torch_mydev._toolkit.autocast import AutocastState
-from torch_mydev.ops._linear_cross_entropy_op import loss_op
+from torch_mydev.ops._library import is_transformed
+from torch_mydev.ops._linear_cross_entropy_op import formula, loss_op, reduced
 
 MaybeTensor = torch.Tensor | None
+_CHUNK_ELEMENTS = 1 << 22
 
 
 def linear_cross_entropy(
@@ -22,25 +27,47 @@ def linear_cross_entropy(
 ) -> torch.Tensor:
     """`torch.nn.functional.linear_cross_entropy`, without ever holding all the logits.
 
-    `options`, which asks torch's function to work in chunks, is accepted and has no effect.
+    Of `options`, a `torch.nn.LinearCrossEntropyOptions`, only `batch_chunk_size` has an effect.
     """
-    _check(input, linear_weight, target, linear_bias, reduction, ignore_index)
+    _check(input, linear_weight, target, linear_bias, weight, reduction, ignore_index)
     autocast = AutocastState(input.device.type)
+    lowered = autocast.dtype if autocast.enabled and input.dtype != torch.float64 else None
+    dtypes = {t.dtype for t in (input, linear_weight, linear_bias) if t is not None}
+    if not all(d.is_floating_point for d in dtypes) or (
+        len(dtypes) > 1 and (not lowered or torch.float64 in dtypes)
+    ):
+        raise RuntimeError(
+            f"linear_cross_entropy: the layer needs one floating-point dtype, but has {dtypes}"
+        )
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(
+            f"linear_cross_entropy: label_smoothing is {label_smoothing}, and not from 0 to 1"
+        )
     batched = input.dim() == 2
     if target.dtype == torch.uint8:
         target = target.long()  # As a byte, class 156 equals an ignore_index of -100.
-    loss: torch.Tensor = loss_op(
-        autocast.lowered(input if batched else input[None]),
-        autocast.lowered(linear_weight),
-        None if linear_bias is None else autocast.lowered(linear_bias),
-        target if batched else target[None],
-        weight,
-        reduction,
-        -100 if ignore_index is None else ignore_index,
-        label_smoothing,
-        autocast.dtype if autocast.enabled else None,
-    )
+    input, target = (input, target) if batched else (input[None], target[None])
+    ignored = -100 if ignore_index is None else ignore_index
+    chunk = getattr(options, "batch_chunk_size", None) or 0
+    rest = weight, reduction, ignored, label_smoothing, lowered, chunk
+    function = loss_op if linear_weight.dim() == 2 else _with_more_dimensions
+    loss: torch.Tensor = function(input, linear_weight, linear_bias, target, *rest)
     return loss if batched or reduction != "none" else loss[0]
+
+
+def _with_more_dimensions(*arguments: Any) -> torch.Tensor:
+    """Each place has a layer of its own, so backward computes chunks of rows again."""
+    input, linear_weight, bias, target, weight, _, *options = arguments
+    rows = options[-1] or max(1, _CHUNK_ELEMENTS // max(1, linear_weight.shape[:-1].numel()))
+    if len(input) <= rows or is_transformed(*arguments):
+        return formula(*arguments)
+    losses = [
+        checkpoint(
+            formula, x, linear_weight, bias, y, weight, "none", *options, use_reentrant=False
+        )
+        for x, y in zip(input.split(rows), target.split(rows), strict=True)
+    ]
+    return reduced(torch.cat(losses), *arguments)
 
 
 def _check(
@@ -48,6 +75,7 @@ def _check(
     linear_weight: torch.Tensor,
     target: torch.Tensor,
     linear_bias: MaybeTensor,
+    weight: MaybeTensor,
     reduction: str,
     ignore_index: int | None,
 ) -> None:
@@ -83,4 +111,14 @@ def _check(
     require(
         ignore_index is None or not target.is_floating_point(),
         "ignore_index cannot be given when target holds probabilities",
+    )
+    is_soft = target.is_floating_point()
+    require(
+        is_soft or target.dtype in (torch.int64, torch.uint8),
+        f"target must hold int64 classes or probabilities, not {target.dtype}",
+    )
+    require(weight is None or weight.shape == outputs[:1], f"weight must have shape {[outputs[0]]}")
+    require(
+        is_soft or weight is None or not (weight.requires_grad and torch.is_grad_enabled()),
+        "weight has a gradient only when target holds probabilities",
     )

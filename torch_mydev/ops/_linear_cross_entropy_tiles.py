@@ -1,0 +1,247 @@
+"""The losses of a linear layer's rows and their gradients, a small tile of the logits at a time.
+
+A pass over the classes, like flash attention's over keys, gives each row's loss and its gradient.
+The other gradients need the finished log-sum-exps, so the logits of a group of rows wait for a second
+pass. If there are no more rows than features, they wait where the matrix's gradient will be.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_mydev._toolkit.reading import can_be_read
+
+MaybeTensor = Tensor | None
+
+# The fewest and the most logits in a tile: for a CPU's cache, and to keep a GPU busy.
+_ON_CPU, _ON_GPU = (1 << 17, 1 << 20), (1 << 22, 1 << 26)
+_WIDEST = 1 << 14  # A float16 product over more classes could overflow.
+_MOST_HALF_SUMS = 8
+
+
+@dataclass
+class Sweep:
+    input: Tensor
+    matrix: Tensor
+    bias: MaybeTensor
+    target: Tensor
+    weight: MaybeTensor
+    wanted: Sequence[bool]  # Of the gradients of those five.
+    ignore_index: int
+    smoothing: float
+    dtype: torch.dtype  # Of the products.
+    chunk: int  # If it is not 0, the most rows whose logits may exist at once.
+
+    def __post_init__(self) -> None:
+        self.wide = torch.promote_types(self.dtype, torch.float32)
+        self.is_soft, self.classes = self.target.is_floating_point(), len(self.matrix)
+        self.is_spread = self.is_soft or self.smoothing != 0
+        self.places = None if self.is_soft else self._places_that_count()
+        self.count = len(self.input if self.places is None else self.places)
+        features = self.matrix.shape[1]
+        self.is_in_place = self.wanted[1] and self.count <= features
+        self.group = self.count
+        if any(self.wanted[1:]) and not self.is_in_place:
+            self.group = _evenly(self.count, self.chunk or max(32, features // 2))
+
+        # This stays under torch's own chunks, which have half as many logits as the input has
+        # elements, and come with a second matrix if that is trained or in half precision.
+        has_room = self.wanted[1] or self.dtype != self.wide
+        least, most = _ON_GPU if self.input.is_cuda else _ON_CPU
+        size = min(max(self.input.numel() // 2, self.matrix.numel() // 32 * has_room, least), most)
+        size = max(1, min(size, (self.chunk or self.count) * self.classes // 4))
+        self.height = _evenly(self.group, math.isqrt(2 * size))
+        self.width = min(size // self.height or 1, _WIDEST)
+        self.width -= self.width % 32 if self.width > 32 else 0
+
+    def _places_that_count(self) -> MaybeTensor:
+        """None where that is nearly all, which it would not pay to gather."""
+        if not can_be_read(self.target):
+            return None
+        places = (self.target != self.ignore_index).nonzero()[:, 0]
+        for end in map(int, self.target[places].aminmax() if len(places) else ()):
+            if not 0 <= end < self.classes:
+                raise IndexError(f"Target {end} is out of bounds.")
+        return places if len(places) < 0.9 * len(self.target) else None
+
+    def columns(self) -> Iterator[slice]:
+        return _slices(0, self.classes, self.width)
+
+    def run(self, grad: Tensor) -> tuple[Tensor, list[Any]]:
+        """Each row's loss, and the gradients for each row's `grad`; the input's is for a 1."""
+        losses, grads = self.input.new_zeros(len(self.input), dtype=self.wide), self._new_grads()
+        self._add_groups(losses, grads, grad)
+        tensors: Any = self.input, self.matrix, self.bias, self.target, self.weight
+        pairs = zip(grads, tensors, strict=True)
+        return losses, [None if one is None else one.to(tensor) for one, tensor in pairs]
+
+    def _add_groups(self, losses: Tensor, grads: list[Any], grad: Tensor) -> None:
+        waiting = grads[1] if self.is_in_place else None
+        if waiting is None and any(self.wanted[1:]):
+            waiting = self.input.new_empty(self.classes, self.group, dtype=self.dtype)
+        for group in _slices(0, self.count, self.group):
+            blocks = [
+                _Block(self, part, part.start - group.start, waiting)
+                for part in _slices(group.start, group.stop, self.height)
+            ]
+            for block in blocks:
+                losses[block.rows] = block.first_pass(grads[0], grad)
+            for columns in self.columns() if waiting is not None else ():
+                self._second_pass(blocks, columns, grads)
+
+    def _new_grads(self) -> list[Any]:
+        # A half-precision sum of many groups would drift. On CUDA, torch's own chunks take that.
+        is_long = self.count > _MOST_HALF_SUMS * self.group and not self.input.is_cuda
+        tensors: Any = self.input, self.matrix, self.bias, self.target, self.weight
+        grads = [None] * len(tensors)
+        for i in (i for i, want in enumerate(self.wanted) if want):
+            is_wide = i in (2, 4) or (i == 1 and is_long)
+            dtype = torch.promote_types(tensors[i].dtype, self.wide) if is_wide else None
+            is_written = i == 1 and self.is_in_place and self.count > 0
+            new = tensors[i].new_empty if is_written else tensors[i].new_zeros
+            grads[i] = new(tensors[i].shape, dtype=dtype)
+        return grads
+
+    def _second_pass(self, blocks: list["_Block"], columns: slice, grads: list[Any]) -> None:
+        # All the blocks' logits are read before the gradient overwrites them.
+        tiles = [block.second_pass(columns, grads) for block in blocks]
+        for i, (block, tile) in enumerate(zip(blocks, tiles, strict=True)):
+            if grads[2] is not None:
+                grads[2][columns] += tile.sum(0)
+            if grads[1] is not None:
+                self.add_product(grads[1][columns], tile.T, block.x(), self.is_in_place and i == 0)
+
+    def add_product(
+        self, total: Tensor, left: Tensor, right: Tensor, is_first: bool = False
+    ) -> None:
+        if total.dtype == self.dtype:
+            total.addmm_(left.to(self.dtype), right, beta=0 if is_first else 1)
+        else:
+            (total.copy_ if is_first else total.add_)(left.to(self.dtype) @ right)
+
+
+class _Block:
+    """The rows of a tile. What is known of each is a column vector."""
+
+    def __init__(self, sweep: Sweep, part: slice, start: int, waiting: MaybeTensor) -> None:
+        self.sweep, self.count = sweep, part.stop - part.start
+        self.rows = part if sweep.places is None else sweep.places[part]
+        self._start, self._waiting = start, waiting
+        if not sweep.is_soft:
+            self.counts = sweep.target[self.rows, None] != sweep.ignore_index
+            self.classes = sweep.target[self.rows, None] * self.counts
+            self._within = self.classes % sweep.width
+            self._lefts = self.classes - self._within
+
+    def x(self) -> Tensor:
+        return self.sweep.input[self.rows].to(self.sweep.dtype)
+
+    def _logits(self, columns: slice) -> Tensor:
+        """Where a tile's logits wait."""
+        assert self._waiting is not None
+        width = columns.stop - columns.start
+        memory = self._waiting[columns].view(-1)[self._start * width :]
+        return memory[: self.count * width].view(self.count, width)
+
+    def _spread(self, columns: slice, is_weighted: bool = True) -> Tensor:
+        """The weights in the loss that come from smoothing and from probabilities."""
+        sweep, shape = self.sweep, (1, columns.stop - columns.start)
+        spread = sweep.input.new_full(shape, sweep.smoothing / sweep.classes, dtype=sweep.wide)
+        if sweep.is_soft:
+            spread = spread.add(sweep.target[self.rows, columns], alpha=1 - sweep.smoothing)
+        if is_weighted and sweep.weight is not None:
+            spread = spread * sweep.weight[columns]
+        return spread.to(sweep.wide)
+
+    def _exchange(self, tile: Tensor, columns: slice, new: Any, others: Any) -> Tensor:
+        """Sets the rows' own classes in a tile. Gives their old values, or `others` elsewhere."""
+        last = tile.shape[1] - 1
+        places = self._within.clamp_max(last) if last + 1 < self.sweep.width else self._within
+        is_here, old = self._lefts == columns.start, tile.gather(1, places)
+        tile.scatter_(1, places, torch.where(is_here, new, old))
+        return torch.where(is_here, old, others)
+
+    def first_pass(self, grad_input: MaybeTensor, grad: Tensor) -> Tensor:
+        sweep, x = self.sweep, self.x()
+        # The sum of the classes' vectors, each times its probability.
+        mixed = None if grad_input is None else grad_input[self.rows].to(sweep.wide)
+        top = x.new_full((self.count, 1), torch.finfo(sweep.wide).min, dtype=sweep.wide)
+        total, mass, spread_logits = (torch.zeros_like(top) for _ in range(3))
+        own, nothing = torch.full_like(top, -math.inf), top.new_full((), -math.inf)
+        for columns in sweep.columns():
+            matrix = sweep.matrix[columns].to(sweep.dtype)
+            bias = None if sweep.bias is None else sweep.bias[columns].to(sweep.dtype)
+            tile = torch.nn.functional.linear(x, matrix, bias)
+            if self._waiting is not None:
+                self._logits(columns).copy_(tile)
+            tile = tile.to(sweep.wide)
+            if sweep.is_spread:
+                spread = self._spread(columns)
+                mass += spread.sum(1, keepdim=True)
+                spread_logits += (tile[:, None] @ spread[..., None])[:, 0]
+            if not sweep.is_soft:
+                # It is kept apart, or the loss and gradient of a row that is sure would cancel.
+                own = self._exchange(tile, columns, nothing, own)
+            last, top = top, tile.amax(1, keepdim=True).maximum(top)
+            shrinking = last.sub_(top).exp_()
+            total = tile.sub_(top).exp_().sum(1, keepdim=True).addcmul_(total, shrinking)
+            if mixed is not None:
+                sweep.add_product(mixed.mul_(shrinking), tile, matrix)
+            del tile
+
+        others = total.log() + top
+        self.log_sums, self.own_slopes = others.logaddexp(own), torch.zeros_like(top)
+        losses = mass * self.log_sums - spread_logits if sweep.is_spread else 0
+        self.grad = grad.expand(len(sweep.input))[self.rows, None]
+        if not sweep.is_soft:
+            share = 1 if sweep.weight is None else sweep.weight[self.classes].to(sweep.wide)
+            share, surprise = (
+                share * (1 - sweep.smoothing),
+                (others - own).logaddexp(self.own_slopes),
+            )
+            losses = torch.where(self.counts, losses + share * surprise, 0)
+            self.own_slopes = ((mass + share) * torch.expm1(-surprise) + mass) * self.counts
+            # With no row that counts, the mean's gradient is infinite.
+            mass, self.grad = (mass + share) * self.counts, self.grad.where(self.counts, 0)
+        self.mass = mass
+        if grad_input is not None and mixed is not None:
+            self._subtract_targets(mixed.mul_(mass * (top - self.log_sums).exp()))
+            grad_input[self.rows] = mixed.to(grad_input.dtype)
+        return torch.as_tensor(losses)[:, 0]
+
+    def _subtract_targets(self, grad: Tensor) -> None:
+        sweep = self.sweep
+        for columns in sweep.columns() if sweep.is_spread else ():
+            pull = self._spread(columns) @ sweep.matrix[columns].to(sweep.dtype).to(sweep.wide)
+            grad.sub_(pull) if sweep.is_soft else grad.addcmul_(pull, self.counts, value=-1)
+        for part in _slices(0, self.count, self.count // 4 + 1) if not sweep.is_soft else ():
+            vectors = sweep.matrix.index_select(0, self.classes[part, 0]).to(sweep.dtype)
+            grad[part].addcmul_(vectors, self.own_slopes[part])
+
+    def second_pass(self, columns: slice, grads: list[Any]) -> Tensor:
+        """Gives the gradient of a tile, and adds to those of the target and the weight."""
+        sweep, tile = self.sweep, self._logits(columns) - self.log_sums
+        if grads[3] is not None:
+            weight = 1 if sweep.weight is None else sweep.weight[columns]
+            grads[3][self.rows, columns] = tile * (self.grad * (sweep.smoothing - 1)) * weight
+        if grads[4] is not None:
+            grads[4][columns] -= (tile * self.grad * self._spread(columns, False)).sum(0)
+        tile.exp_().mul_(self.mass * self.grad)
+        if not sweep.is_soft:
+            self._exchange(tile, columns, self.own_slopes * self.grad, self.mass)
+        return (
+            tile.addcmul_(self._spread(columns), self.grad, value=-1) if sweep.is_spread else tile
+        )
+
+
+def _slices(start: int, stop: int, step: int) -> Iterator[slice]:
+    return (slice(first, min(first + step, stop)) for first in range(start, stop, step or 1))
+
+
+def _evenly(count: int, most: int) -> int:
+    """The size of the fewest equal parts that have at most `most`."""
+    return math.ceil(count / math.ceil(count / most)) if count else 1
