@@ -7,7 +7,13 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from support.memory import peak_bytes
-from torch_mydev.ops import _distances, cdist_softmax, cdist_softmax_matmul, cdist_softmax_topk
+from torch_mydev.ops import (
+    _distances,
+    cdist_logsumexp,
+    cdist_softmax,
+    cdist_softmax_matmul,
+    cdist_softmax_topk,
+)
 
 
 def stock(a, b, p, scale):
@@ -131,7 +137,12 @@ def test_no_matrix_but_the_result_is_held(form):
         ({"a": torch.ones(2, 3, 2), "b": torch.ones(3, 3, 2)}, "do not broadcast"),
         ({"p": -1}, "p must be 0 or more"),
         ({"scale": math.nan}, "scale must be finite"),
-        ({"scale": torch.ones(())}, "scale must be a number"),
+        ({"scale": "1"}, "scale must be a number or a tensor"),
+        ({"scale": torch.ones(3)}, r"scale of shape .3. does not broadcast to \[..., 3, 1\]"),
+        ({"mask": torch.ones(2, 3)}, "mask of shape .2, 3. does not broadcast"),
+        ({"mask": torch.ones(3, 3).long()}, "mask must be a boolean or floating-point"),
+        ({"mask": torch.ones(3, device="mydev")}, "same device"),
+        ({"causal": True}, "causal"),
     ],
 )
 def test_bad_arguments_are_named(change, message):
@@ -179,3 +190,90 @@ def test_higher_derivatives_where_points_coincide(form, device, p):
 def test_vmap_over_no_samples(device):
     a, b = torch.ones(0, 4, 3, device=device), torch.ones(5, 3, device=device)
     assert torch.vmap(cdist_softmax, (0, None))(a, b).shape == (0, 4, 5)
+
+
+ALL_FORMS = {name: ours for name, (ours, _) in FORMS.items()}
+ALL_FORMS["logsumexp"] = lambda a, b, v, **k: cdist_logsumexp(a, b, **k)
+
+
+def by_formula(name, a, b, v, scale, mask, is_causal=False, exclude_self=False, squared=False):
+    scores = scale * torch.cdist(a, b, 2, "donot_use_mm_for_euclid_dist") ** (1 + squared)
+    allowed = torch.ones(scores.shape[-2:], dtype=torch.bool, device=a.device)
+    allowed = allowed.tril() if is_causal else allowed
+    allowed.diagonal().fill_(not exclude_self)
+    scores = scores + mask if mask.is_floating_point() else scores.where(mask, -math.inf)
+    scores = scores.where(allowed, -math.inf)
+    is_empty = scores.isneginf().all(-1, keepdim=True)
+    if name == "logsumexp":
+        return (
+            scores.masked_fill(is_empty, 0).logsumexp(-1).masked_fill(is_empty[..., 0], -math.inf)
+        )
+    return FORMS[name][1](scores.masked_fill(is_empty, 0).softmax(-1) * ~is_empty, v)
+
+
+@pytest.mark.usefixtures("small_tiles")
+@pytest.mark.parametrize("name", ALL_FORMS)
+@pytest.mark.parametrize(
+    ("bank", "scale", "mask", "flags"),
+    [
+        ((), (), (6,), "squared"),
+        ((3,), (3, 1, 1), (2, 1, 5, 6), "is_causal"),
+        ((2, 1), (5, 1), (5, 1), "exclude_self"),
+        ((2, 3), (1,), (3, 1, 6), "is_causal exclude_self squared"),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("is_additive", [False, True])
+def test_masks_scales_and_shared_banks(device, name, bank, scale, mask, flags, is_additive):
+    shapes = (2, 3, 5, 4), (*bank, 6, 4), (*bank, 6, 2), scale, mask
+    *tensors, mask = (torch.randn(shape, dtype=torch.float64, device=device) for shape in shapes)
+    options = dict.fromkeys(flags.split(), True)
+
+    def ours(a, b, v, scale, mask=mask > -0.5):
+        return ALL_FORMS[name](a, b, v, scale=scale, mask=mask, **options)
+
+    def expected(*tensors):
+        return by_formula(name, *tensors, *[mask > -0.5] * (not is_additive), **options)
+
+    tensors += [mask] * is_additive
+    wanted = with_gradients(expected, tensors)
+    assert_close(with_gradients(ours, tensors), wanted)
+    result, pull_back = torch.func.vjp(ours, *tensors)  # By the formula.
+    grad = (torch.arange(result.numel()) % 7 - 3).view(result.shape).to(result)
+    assert_close((result, *pull_back(grad)), wanted)
+
+
+def test_a_squared_distance_curves_where_points_coincide(device):
+    a = torch.randn(4, 2, dtype=torch.float64).to(device).requires_grad_()
+    assert torch.autograd.gradgradcheck(
+        lambda x: cdist_logsumexp(x, a.detach() * 1, scale=-1, squared=True),
+        a.detach().clone().requires_grad_(),
+    )
+
+
+@pytest.mark.parametrize("p", [1, 2])
+@pytest.mark.parametrize(
+    ("queries", "bank"),
+    [
+        ((32, 8, 64), (5000, 64)),
+        ((4, 256), (3000, 256)),
+        ((3000, 64), (16, 64)),
+        ((300, 2), (300, 2)),
+        ((8, 4, 50, 16), (4, 200, 16)),
+    ],
+    ids=str,
+)
+def test_never_more_memory_than_stock(form, p, queries, bank):
+    shapes = queries, bank, (*bank[:-1], 8)
+    tensors = [torch.randn(shape, device="mydev", requires_grad=True) for shape in shapes]
+
+    def peak(function):
+        return peak_bytes(
+            lambda: torch.autograd.grad(
+                function(*tensors).square().sum(), tensors, allow_unused=True
+            )
+        )
+
+    ours, finish = FORMS[form]
+    theirs = peak(lambda a, b, v: finish((-torch.cdist(a, b, p)).softmax(-1), v))
+    assert peak(functools.partial(ours, p=p, scale=-1)) <= theirs

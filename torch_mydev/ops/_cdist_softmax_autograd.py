@@ -1,13 +1,13 @@
-"""The derivatives of cdist_softmax's ops: the first by tiles, and all others by a formula."""
+"""The derivatives of cdist_softmax's op: the first by tiles, and all others by a formula."""
 
 import functools
-from collections.abc import Callable
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_mydev.ops import _cdist_softmax_ops as ops
+from torch_mydev.ops._cdist_softmax_ops import Call, backward_op, forward_op
 from torch_mydev.ops._distances import differentiable_distances
 from torch_mydev.ops._library import (
     below_autograd,
@@ -16,57 +16,49 @@ from torch_mydev.ops._library import (
     is_differentiated,
 )
 
-
-def _softmax(a: Tensor, b: Tensor, p: float, scale: float, dtype: torch.dtype) -> Tensor:
-    return (differentiable_distances(a, b, p) * scale).softmax(2).to(dtype)
+_WHOLE = slice(None), slice(None)
 
 
-def _matmul(a: Tensor, b: Tensor, p: float, scale: float, v: Tensor) -> Tensor:
-    return _softmax(a, b, p, scale, a.dtype) @ v
+def _formula(*arguments: Any, indices: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    call = Call(*arguments)
+    scores = differentiable_distances(call.a, call.b, call.p, call.squared) * call.factor(_WHOLE)
+    added, hidden = call.terms(_WHOLE)
+    scores = scores if added is None else scores + added.to(scores.dtype)
+    scores = scores if hidden is None else scores.masked_fill(hidden, -math.inf)
+    indices = scores.topk(call.k).indices if indices is None else indices
+    is_empty = (scores == -math.inf).all(2, keepdim=True) & call.is_masked
+    scores = scores.masked_fill(is_empty, 0)
+    if call.form == "logsumexp":
+        values = scores.logsumexp(2, keepdim=True).masked_fill(is_empty, -math.inf)
+    else:
+        values = scores.softmax(2).masked_fill(is_empty, 0)
+    values = values @ call.v if call.form == "softmax_matmul" else values
+    return (values.gather(2, indices) if call.form == "softmax_topk" else values).to(
+        call.dtype
+    ), indices
 
 
-def _topk(a: Tensor, b: Tensor, p: float, scale: float, k: int) -> tuple[Tensor, Tensor]:
-    return ops.most_probable(differentiable_distances(a, b, p) * scale, k)
-
-
-def _at_indices(a: Tensor, b: Tensor, p: float, scale: float, indices: Tensor) -> Tensor:
-    return _softmax(a, b, p, scale, a.dtype).gather(2, indices)
+def _values(indices: Tensor, *arguments: Any) -> Tensor:
+    return _formula(*arguments, indices=indices)[0]
 
 
 class _CdistSoftmax(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op: Any, a: Tensor, b: Tensor, p: float, scale: float, last: Any) -> Any:
-        result = below_autograd(op, a, b, p, scale, last)
-        ctx.op, ctx.numbers = op, (p, scale)
-        v_or_indices = last if op is ops.matmul_op else result[1] if op is ops.topk_op else None
-        ctx.save_for_backward(a, b, v_or_indices)
-        return result
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        values, indices = below_autograd(forward_op, *arguments)
+        ctx.options = arguments[6:]
+        ctx.save_for_backward(*arguments[:6], indices)
+        return values, indices
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        (a, b, last), wanted = ctx.saved_tensors, ctx.needs_input_grad[1:]
-        points = a, b, *ctx.numbers
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        (*tensors, indices), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        arguments = *tensors, *ctx.options
         if is_differentiated(grad):
-            formula = _at_indices if ctx.op is ops.topk_op else _FORMULAS[ctx.op]
-            arguments = *points, grad.dtype if last is None else last
-            return None, *formula_gradients(formula, arguments, wanted, grad)
-        grad_v = None
-        if ctx.op is ops.matmul_op:
-            *grads, grad_v = ops.matmul_backward_op(*points, last, grad, any(wanted[:2]), wanted[4])
-        elif ctx.op is ops.topk_op:
-            grads = ops.topk_backward_op(*points, last, grad)
-        else:
-            grads = ops.softmax_backward_op(*points, grad)
-        return None, *grads, None, None, grad_v
-
-
-_FORMULAS: dict[Any, Callable[..., Any]] = {
-    ops.softmax_op: _softmax,
-    ops.matmul_op: _matmul,
-    ops.topk_op: _topk,
-}
+            return formula_gradients(functools.partial(_values, indices), arguments, wanted, grad)
+        grads = backward_op(*arguments, indices, grad, list(wanted[:5]))
+        return tuple(grads[i] if want else None for i, want in enumerate(wanted))
 
 
 def register() -> None:
-    for op, formula in _FORMULAS.items():
-        differentiate(op, functools.partial(_CdistSoftmax.apply, op), formula)
+    differentiate(forward_op, _CdistSoftmax.apply, _formula)

@@ -1,6 +1,7 @@
-"""The ops behind cdist_softmax and its kin. `a` is [B, N, D], and `b` is [B, M, D]."""
+"""The ops behind cdist_softmax and its kin."""
 
-from collections.abc import Callable, Iterator
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,125 +10,194 @@ from torch_mydev._toolkit.autocast import no_autocast
 from torch_mydev.ops._distances import Distances, Tile
 from torch_mydev.ops._library import define
 
-
-def _scores(a: Tensor, b: Tensor, p: float, scale: float) -> Iterator[tuple[Tile, Tensor]]:
-    distances = Distances(a, b, p)
-    for tile in distances.tiles():
-        yield tile, distances.compute(tile)[0].mul_(scale)
+MaybeTensor = Tensor | None
 
 
-def most_probable(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """Ranks by score, since probabilities that underflow to 0 would tie."""
-    indices = scores.topk(k).indices
-    return scores.softmax(2).gather(2, indices), indices
+class Call(NamedTuple):
+    a: Tensor  # [B, N, D]
+    b: Tensor  # [B, M, D]
+    v: Any  # [B, M, E], or None.
+    scales: Any  # [B, N, 1], or None.
+    masks: Any  # [any, M or 1], or None.
+    mask_rows: Any  # [B, N]: which of those each row has.
+    form: str
+    p: float
+    scale: float
+    squared: bool
+    is_causal: bool
+    exclude_self: bool
+    period: int  # A row's place is its index modulo this.
+    k: int
+    dtype: torch.dtype  # Of the result.
+
+    @property
+    def is_masked(self) -> bool:
+        return self.masks is not None or self.is_causal or self.exclude_self
+
+    def factor(self, tile: Tile) -> Tensor | float:
+        return self.scale if self.scales is None else self.scales[tile]
+
+    def terms(self, tile: Tile) -> tuple[MaybeTensor, MaybeTensor]:
+        """What is added to a tile's scores, and where they do not count."""
+        added = hidden = None
+        if self.masks is not None:
+            mask = self.masks if len(self.masks) == 1 else self.masks[self.mask_rows[tile]]
+            added, hidden = (mask, None) if mask.is_floating_point() else (None, ~mask)
+        if self.is_causal or self.exclude_self:
+            places = (
+                torch.arange(self.a.shape[1], device=self.a.device)[tile[1], None] % self.period
+            )
+            columns = torch.arange(self.b.shape[1], device=self.a.device)
+            beyond = (
+                columns >= places + (not self.exclude_self) if self.is_causal else columns == places
+            )
+            hidden = beyond if hidden is None else hidden | beyond
+        return added, hidden
+
+    def scores(self, tile: Tile, distances: Tensor) -> Tensor:
+        """It overwrites the distances."""
+        scores = (distances.square_() if self.squared else distances).mul_(self.factor(tile))
+        added, hidden = self.terms(tile)
+        scores = scores if added is None else scores.add_(added)
+        return scores if hidden is None else scores.masked_fill_(hidden, -math.inf)
+
+    def probabilities(self, scores: Tensor) -> Tensor:
+        """A row in which nothing counts has zeros."""
+        if not self.is_masked:
+            return scores.softmax(2)
+        return scores.softmax(2).masked_fill_(scores.amax(2, keepdim=True) == -math.inf, 0)
+
+    def new_results(self) -> tuple[Tensor, Tensor]:
+        width = {"softmax": self.b.shape[1], "softmax_topk": self.k, "logsumexp": 1}.get(self.form)
+        values = self.a.new_empty(
+            *self.a.shape[:2], self.v.shape[2] if width is None else width, dtype=self.dtype
+        )
+        return values, self.a.new_empty(*self.a.shape[:2], self.k, dtype=torch.int64)
 
 
-def _point_gradients(
+def _cdist_softmax(
     a: Tensor,
     b: Tensor,
+    v: MaybeTensor,
+    scales: MaybeTensor,
+    masks: MaybeTensor,
+    mask_rows: MaybeTensor,
+    form: str,
     p: float,
     scale: float,
-    grad_of: Callable[[Tile, Tensor], Tensor],
-    are_wanted: bool = True,
+    squared: bool,
+    is_causal: bool,
+    exclude_self: bool,
+    period: int,
+    k: int,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """`grad_of` takes a tile and its probabilities, and returns their gradient."""
+    call = Call(**locals())
+    values, indices = call.new_results()
+    if b.shape[1] == 0:
+        return values.fill_(-math.inf if form == "logsumexp" else 0), indices
     with no_autocast(a):
         distances = Distances(a, b, p)
         for tile in distances.tiles():
-            values, method = distances.compute(tile)
-            probabilities = (values * scale).softmax(2)
-            grad = torch._softmax_backward_data(
-                grad_of(tile, probabilities), probabilities, 2, a.dtype
-            )
-            del probabilities
-            if are_wanted:
-                distances.add_gradient(tile, method, values, grad)
-        grad_a, grad_b = distances.gradients()
-        return grad_a.mul_(scale).contiguous(), grad_b.mul_(scale).contiguous()
-
-
-def _like(*tensors: Tensor) -> tuple[Tensor, ...]:
-    return tuple(tensor.new_empty(tensor.shape) for tensor in tensors)
-
-
-def _new_softmax(a: Tensor, b: Tensor, p: float, scale: float, dtype: torch.dtype) -> Tensor:
-    return a.new_empty(*a.shape[:2], b.shape[1], dtype=dtype)
-
-
-def _cdist_softmax(a: Tensor, b: Tensor, p: float, scale: float, dtype: torch.dtype) -> Tensor:
-    result = _new_softmax(a, b, p, scale, dtype)
-    with no_autocast(a):
-        for tile, scores in _scores(a, b, p, scale):
-            result[tile] = scores.softmax(2)
-    return result
-
-
-def _cdist_softmax_backward(
-    a: Tensor, b: Tensor, p: float, scale: float, grad: Tensor
-) -> tuple[Tensor, Tensor]:
-    return _point_gradients(a, b, p, scale, lambda tile, _: grad[tile].to(a.dtype))
-
-
-def _new_matmul(a: Tensor, b: Tensor, p: float, scale: float, v: Tensor) -> Tensor:
-    return a.new_zeros(*a.shape[:2], v.shape[2])
-
-
-def _cdist_softmax_matmul(a: Tensor, b: Tensor, p: float, scale: float, v: Tensor) -> Tensor:
-    result = _new_matmul(a, b, p, scale, v)
-    with no_autocast(a):
-        for tile, scores in _scores(a, b, p, scale):
-            result[tile] = scores.softmax(2) @ v[tile[0]]
-    return result
-
-
-def _cdist_softmax_matmul_backward(
-    a: Tensor,
-    b: Tensor,
-    p: float,
-    scale: float,
-    v: Tensor,
-    grad: Tensor,
-    for_points: bool,
-    for_v: bool,
-) -> tuple[Tensor, Tensor, Tensor]:
-    grad, grad_v = grad.contiguous(), v.new_zeros(v.shape)
-
-    def grad_of(tile: Tile, probabilities: Tensor) -> Tensor:
-        if for_v:
-            grad_v[tile[0]].baddbmm_(probabilities.mT, grad[tile])
-        return torch.bmm(grad[tile], v[tile[0]].mT)
-
-    return *_point_gradients(a, b, p, scale, grad_of, for_points), grad_v
-
-
-def _new_topk(a: Tensor, b: Tensor, p: float, scale: float, k: int) -> tuple[Tensor, Tensor]:
-    return a.new_empty(*a.shape[:2], k), a.new_empty(*a.shape[:2], k, dtype=torch.int64)
-
-
-def _cdist_softmax_topk(
-    a: Tensor, b: Tensor, p: float, scale: float, k: int
-) -> tuple[Tensor, Tensor]:
-    values, indices = _new_topk(a, b, p, scale, k)
-    with no_autocast(a):
-        for tile, scores in _scores(a, b, p, scale):
-            values[tile], indices[tile] = most_probable(scores, k)
+            scores = call.scores(tile, distances.compute(tile)[0])
+            if form == "logsumexp":
+                values[tile] = scores.logsumexp(2, keepdim=True)
+            elif form == "softmax_topk":
+                # By score, since probabilities that underflow to 0 would tie.
+                indices[tile] = scores.topk(k).indices
+                values[tile] = call.probabilities(scores).gather(2, indices[tile])
+            elif form == "softmax_matmul":
+                values[tile] = call.probabilities(scores) @ call.v[tile[0]]
+            else:
+                values[tile] = call.probabilities(scores)
+            del scores
     return values, indices
 
 
-def _cdist_softmax_topk_backward(
-    a: Tensor, b: Tensor, p: float, scale: float, indices: Tensor, grad: Tensor
-) -> tuple[Tensor, Tensor]:
-    def grad_of(tile: Tile, probabilities: Tensor) -> Tensor:
-        return torch.zeros_like(probabilities).scatter_(2, indices[tile], grad[tile])
+def _cdist_softmax_backward(
+    a: Tensor,
+    b: Tensor,
+    v: MaybeTensor,
+    scales: MaybeTensor,
+    masks: MaybeTensor,
+    mask_rows: MaybeTensor,
+    form: str,
+    p: float,
+    scale: float,
+    squared: bool,
+    is_causal: bool,
+    exclude_self: bool,
+    period: int,
+    k: int,
+    dtype: torch.dtype,
+    indices: Tensor,
+    grad: Tensor,
+    wanted: list[bool],
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of the first five; an empty one where it is not wanted."""
+    given = locals()
+    call = Call(*(given[name] for name in Call._fields))
+    grad_v, grad_scales, grad_masks = (
+        a.new_zeros(tensor.shape if want else 0)
+        for tensor, want in zip(call[2:5], wanted[2:], strict=True)
+    )
+    with no_autocast(a):
+        distances = Distances(a, b, p, wanted[:2])
+        for tile in distances.tiles():
+            values, method = distances.compute(tile)
+            probabilities, given_grad = (
+                call.probabilities(call.scores(tile, values.clone())),
+                grad[tile].to(a.dtype),
+            )
+            if wanted[2]:
+                grad_v[tile[0]].baddbmm_(probabilities.mT, given_grad)
+            slopes = _grad_of_scores(call, tile, probabilities, given_grad, indices)
+            if wanted[4]:
+                rows = slopes.sum_to_size(*slopes.shape[:2], call.masks.shape[1]).flatten(0, 1)
+                grad_masks.index_add_(0, call.mask_rows[tile].flatten(), rows)
+            if wanted[3]:
+                # A distance may be infinite where its slope is 0.
+                grad_scales[tile] = (
+                    (values.square() if squared else values.clone())
+                    .mul_(slopes)
+                    .masked_fill_(slopes == 0, 0)
+                    .sum(2, keepdim=True)
+                )
+            if any(wanted[:2]):
+                slopes.mul_(call.factor(tile) * (2 if squared else 1))
+                distances.add_gradient(
+                    tile, method, values, slopes.mul_(values) if squared else slopes
+                )
+            del values, probabilities, slopes
+    return *distances.gradients, grad_v, grad_scales, grad_masks.to(call.masks if wanted[4] else a)
 
-    return _point_gradients(a, b, p, scale, grad_of)
+
+def _grad_of_scores(
+    call: Call, tile: Tile, probabilities: Tensor, grad: Tensor, indices: Tensor
+) -> Tensor:
+    """It overwrites the probabilities."""
+    if call.form == "logsumexp":
+        return probabilities.mul_(grad)
+    if call.form == "softmax_topk":
+        products = probabilities.gather(2, indices[tile]).mul_(grad)
+        return probabilities.mul_(-products.sum(2, keepdim=True)).scatter_add_(
+            2, indices[tile], products
+        )
+    is_mixed = call.form == "softmax_matmul"
+    products = (
+        torch.bmm(grad, call.v[tile[0]].mT).mul_(probabilities)
+        if is_mixed
+        else grad * probabilities
+    )
+    return torch.addcmul(
+        products, probabilities, products.sum(2, keepdim=True), value=-1, out=probabilities
+    )
 
 
-softmax_op = define(_cdist_softmax, _new_softmax)
-matmul_op = define(_cdist_softmax_matmul, _new_matmul)
-topk_op = define(_cdist_softmax_topk, _new_topk)
-softmax_backward_op = define(_cdist_softmax_backward, lambda a, b, *_: _like(a, b))
-matmul_backward_op = define(
-    _cdist_softmax_matmul_backward, lambda a, b, p, scale, v, *_: _like(a, b, v)
-)
-topk_backward_op = define(_cdist_softmax_topk_backward, lambda a, b, *_: _like(a, b))
+def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    pairs = zip(arguments, arguments[-1], strict=False)
+    return tuple(t.new_empty(t.shape) if want else arguments[0].new_empty(0) for t, want in pairs)
+
+
+forward_op = define(_cdist_softmax, lambda *arguments: Call(*arguments).new_results())
+backward_op = define(_cdist_softmax_backward, _fake_backward)
