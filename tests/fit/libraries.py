@@ -14,6 +14,8 @@ ids = torch.randint(5, 1000, (1, 256))
 torch.distributed.init_process_group("nccl")
 found = {"backend": torch.distributed.get_backend()}
 
+torch.nn.SyncBatchNorm(8).cuda()(torch.randn(4, 8, 300, 300, device="cuda")).sum().backward()
+
 model = transformers.LlamaForCausalLM(config).cuda()
 found["weights"] = sum(p.nbytes for p in model.parameters())
 for beams in (1, 2):

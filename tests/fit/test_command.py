@@ -86,7 +86,7 @@ def test_it_waits_for_every_optimizer(fit):
         small, large = (torch.randn(n, device="cuda", requires_grad=True) for n in (9, 2**28))
         often, seldom = torch.optim.SGD([small]), torch.optim.Adam([large], fused=True)
         for step in range(1000):
-            optimizer, weight = (seldom, large) if step % 8 == 7 else (often, small)
+            optimizer, weight = (seldom, large) if step % 25 == 24 else (often, small)
             weight.sum().backward()
             optimizer.step()
     """
@@ -116,23 +116,50 @@ def test_a_program_that_fails_keeps_its_error_and_status(fit):
 @pytest.mark.parametrize(
     "saving",
     [
-        "torch.save(weight, 'old.pt'); torch.save(weight, 'new')",
-        "open('old.pt', 'wb')",
-        pytest.param("torch.save({'w': weight}, 'new')", marks=pytest.mark.slow),
-        pytest.param("import shutil; shutil.rmtree('.')", marks=pytest.mark.slow),
-        pytest.param("import os; os.replace('script.py', 'old.pt')", marks=pytest.mark.slow),
-        pytest.param(
-            "import safetensors.torch as s; s.save_file({'w': weight}, 'new')",
-            marks=pytest.mark.slow,
+        "torch.save(torch.ones(1), 'old/w.pt')",
+        "open('old/w.pt', 'wb')",
+        *(
+            pytest.param(code, marks=pytest.mark.slow)
+            for code in (
+                "torch.save({'w': weight}, 'new')",
+                "import shutil; shutil.rmtree('old')",
+                "import os; os.replace('script.py', 'old/w.pt')",
+                "import safetensors.torch as s; s.save_file({'w': weight}, 'new')",
+                "import transformers; transformers.GPT2Config().save_pretrained('old')",
+            )
         ),
     ],
 )
 def test_it_ends_before_weights_are_saved_or_lost(fit, saving):
-    Path("old.pt").write_text("a week of training")
-    code = f"weight = torch.randn(2**28, device='cuda')\ntry:\n    {saving}\nfinally:\n    1 / 0"
+    Path("old").mkdir()
+    for name in ("config.json", "w.pt"):
+        Path("old", name).write_text("a week of training")
+    code = f"""
+        weight, log = torch.randn(2**28, device='cuda'), open('log', 'w')
+        torch.save(weight, 'new')  # Before the first step it goes on, and writes nothing.
+        torch.optim.SGD([weight]).step()
+        log.write('one step')
+        try:
+            {saving}
+        finally:
+            1 / 0
+    """
     status, _, printed = fit("--gpu", "t4", code=code)
-    assert status == 0 and "script.py:4, where the program would have saved" in printed.err
-    assert Path("old.pt").read_text() == "a week of training" and not Path("new").exists()
+    assert status == 0 and "script.py:8, where the program would have saved" in printed.err
+    assert [file.read_text() for file in Path("old").iterdir()] == ["a week of training"] * 2
+    assert not Path("new").exists() and Path("log").read_text() == "one step"
+
+
+@pytest.mark.slow
+def test_a_leak_has_no_answer(fit):
+    code = """
+        optimizer, kept = torch.optim.SGD([torch.ones(1, device="cuda")]), []
+        while True:
+            kept.append(torch.ones(1000, 1000, device="cuda"))
+            optimizer.step()
+    """
+    status, _, printed = fit("--gpu", "t4", code=code)
+    assert status == 2 and "its peak keeps growing" in printed.err
 
 
 @pytest.mark.parametrize(

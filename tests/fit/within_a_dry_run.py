@@ -36,6 +36,15 @@ def _takes_little_ram():
     torch.cuda.empty_cache()
 
 
+def test_a_seeded_program_draws_its_own_numbers():
+    torch.manual_seed(0)
+    first = torch.rand(10**6)[0].item()
+    after = torch.rand(1).item()
+    torch.manual_seed(0)
+    pieces = [torch.rand(10**5) for _ in range(10)]
+    assert (first, after) == (pieces[0][0].item(), torch.rand(1).item())
+
+
 def test_small_and_integer_tensors_are_real():
     before = guesses()
     x = torch.randn(30, 30)
@@ -122,6 +131,21 @@ def test_a_model_on_the_cpu_takes_no_ram(make):
     model = copy.deepcopy(model).half().cuda()
     size = sum(p.nbytes for p in model)
     assert torch.cuda.memory_allocated() - before == pytest.approx(size, rel=1e-3)
+
+
+def test_computed_weights_and_integer_zeros_take_no_ram():
+    masks = [torch.ones(4096, 4096).tril() for _ in range(24)]
+    packed = torch.zeros(GIB, dtype=torch.int32)
+    assert packed[-1] == 0 and masks[0][0, 1] == 0
+    before = guesses()[1].get("aten::index.Tensor", 0)
+    packed[:4096][masks[-1][0] > 0]
+    assert guesses()[1]["aten::index.Tensor"] == before + 1
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_sampler_that_rejects_ends(device):
+    weight = torch.empty(GIB, device=device)
+    assert nn.init.trunc_normal_(weight, std=0.02, a=-0.04, b=0.04) is weight
 
 
 def test_data_on_the_cpu_stays_real():

@@ -52,7 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     except ValueError as error:
         print(f"mydev fit: {error}", file=sys.stderr)
         return 2
-    return int(not answer["fits"])
+    return 1 if not answer["fits"] else 2 if answer["ending"]["reason"] == "unsettled" else 0
 
 
 def _prepare(arguments: argparse.Namespace) -> tuple[list[str], Gpu]:

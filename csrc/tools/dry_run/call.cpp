@@ -49,6 +49,15 @@ bool is_large(const at::Tensor& tensor) {
   return is_too_large(tensor.scalar_type(), tensor.nbytes());
 }
 
+bool is_all_of_a_large_storage(const at::Tensor& tensor) {
+  return tensor.nbytes() > kLargestReal && tensor.nbytes() == tensor.storage().nbytes() &&
+         tensor.is_non_overlapping_and_dense();
+}
+
+bool may_be_weights(const at::Tensor& tensor) {
+  return is_fractional(tensor.scalar_type()) && is_all_of_a_large_storage(tensor);
+}
+
 bool any_result(const Outcome& outcome, c10::function_ref<bool(const at::Tensor&)> test) {
   return std::ranges::any_of(outcome.results, [&](const c10::IValue& result) {
     return std::ranges::any_of(tensors_in(result), test);
@@ -85,8 +94,13 @@ class DryCall {
   }
 
   void on_host(Run run_for_real) {
-    if (!is_dense_ || (values_.kind == Values::kReal && !makes_weights())) return run_for_real();
+    if (!is_dense_) return run_for_real();
     if (size_is_guessed()) note_guess(Guess::kSize, signature_.name);
+    if (values_.kind != Values::kAbsent) {
+      if (is_zeroed_lazily()) return torch::jit::drop(stack_, arguments_.size() - 1);
+      if (!is_too_much_for_the_host() && try_for_real(run_for_real, SIZE_MAX))
+        return give_up_excess();
+    }
     const std::shared_ptr<const Outcome> outcome = find_outcome();
     any_result(*outcome, std::not_fn(is_dense)) ? run_for_real() : skip(*outcome);
   }
@@ -105,18 +119,38 @@ class DryCall {
            (i == 0 && (name == "aten::copy_" || name == "aten::fill_" || name == "aten::zero_"));
   }
 
-  // Random numbers are as good absent, and so is what the host has no room for.
-  bool makes_weights() const {
-    bool makes = false;
+  bool is_zeroed_lazily() const {
+    const bool zeroes =
+        signature_.name == "aten::zero_" || (signature_.name == "aten::fill_.Scalar" &&
+                                             arguments_[1].toScalar().toComplexDouble() == 0.0);
+    return zeroes && is_all_of_a_large_storage(arguments_[0].toTensor()) &&
+           give_up_ram(arguments_[0].toTensor().storage());
+  }
+
+  // Random numbers are drawn for longer than they are kept, so that a seeded program's later ones
+  // are its own.
+  bool is_too_much_for_the_host() const {
+    bool is = false;
     each_tensor([&](size_t i, const at::Tensor& tensor) {
-      if (!signature_.arguments[i].writes || !is_fractional(tensor.scalar_type()) ||
-          tensor.nbytes() <= kLargestReal || tensor.nbytes() != tensor.storage().nbytes()) {
-        return;
-      }
-      makes |= op_.hasTag(at::Tag::nondeterministic_seeded) ||
-               (overwrites(i) && !host_has_room_for(tensor));
+      if (!signature_.arguments[i].writes || !may_be_weights(tensor)) return;
+      is |= op_.hasTag(at::Tag::nondeterministic_seeded)
+                ? !host_has_time_to_draw(tensor)
+                : overwrites(i) && !host_has_room_for(tensor);
     });
-    return makes;
+    return is;
+  }
+
+  void give_up_excess() const {
+    const bool is_new = !op_.schema().is_mutable() || op_.hasTag(at::Tag::nondeterministic_seeded);
+    for (const c10::IValue& result :
+         torch::jit::last(stack_, is_new ? signature_.result_count : 0)) {
+      for_each_tensor(result, [](const at::Tensor& tensor) {
+        if (is_dense(tensor) && may_be_weights(tensor) && !host_has_room_for(tensor) &&
+            give_up_ram(tensor.storage())) {
+          set_values(tensor, {Values::kAbsent});
+        }
+      });
+    }
   }
 
   bool size_is_guessed() const {
@@ -297,14 +331,10 @@ class DryCall {
     } else if (!may_have_bytes || !make_up_choices(op_, arguments_, tensor)) {
       if (!is_fraction && !integer_) integer_ = guess_integer(op_, arguments_);
       const Values absent{Values::kAbsent, is_fraction ? 1 : *integer_};
-      if (size > kLargestReal || !may_have_bytes) {
-        return tensor.is_cpu()
-                   ? set_absent_on_host(*tensor.storage().unsafeGetStorageImpl(), absent)
-                   : set_values(tensor, absent);
-      }
+      if (size > kLargestReal || !may_have_bytes) return set_values(tensor, absent);
       bytes_on_host(tensor).fill_(absent.integer);
     }
-    tensor.is_cpu() ? note_guess(Guess::kValue) : set_values(tensor, {Values::kMadeUp});
+    set_values(tensor, {Values::kMadeUp});
   }
 
   const c10::OperatorHandle& op_;

@@ -57,9 +57,17 @@ void complete_collectives() {
             const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
           const torch::jit::Stack arguments =
               torch::jit::last(*stack, op.schema().arguments().size()).vec();
+          // That backend cuts these by rows, and NCCL by elements.
+          const std::string& name = op.schema().name();
+          const bool is_flat =
+              name == "c10d::_allgather_base_" || name == "c10d::_reduce_scatter_base_";
+          for (size_t i = 0; is_flat && i < 2; ++i) {
+            torch::jit::peek(*stack, i, arguments.size()) = arguments[i].toTensor().reshape(-1);
+          }
           stock.callBoxed(op, keys, stack);
+          if (is_flat) torch::jit::peek(*stack, 0, 2) = arguments[0];
           stack->back() = c10::intrusive_ptr<c10d::Work>(
-              c10::make_intrusive<Done>(guess_outputs(op.schema().name(), arguments)));
+              c10::make_intrusive<Done>(guess_outputs(name, arguments)));
         });
   }
 }

@@ -47,7 +47,7 @@ class Skipper final : public LaunchObserver {
     if (values.kind == Values::kAbsent) {
       if (to.host_storage != nullptr && to.host_storage->nbytes() > kLargestReal &&
           !at::isIntegralType(from.holds, /*includeBool=*/true)) {
-        return set_absent_on_host(*to.host_storage, values);
+        return set_on_host(*to.host_storage, values);
       }
       make_up_bytes(to, from.holds, values);
     }

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <set>
 
@@ -14,7 +15,7 @@
 namespace mydev::dry_run {
 namespace {
 
-constexpr size_t kHostRoom = 256 << 20;
+constexpr size_t kHostRoom = 512 << 20, kMostDrawn = 1 << 30;
 
 // Ops with a CPU kernel that touch no value. Views are known by their schemas.
 const std::set<std::string_view> kWithoutValues = {
@@ -103,6 +104,16 @@ bool host_has_room_for(const at::Tensor& tensor) {
   if (total <= kHostRoom)
     real_storages.emplace_back(storage.getWeakStorageImpl(), storage.nbytes());
   return total <= kHostRoom;
+}
+
+bool host_has_time_to_draw(const at::Tensor& tensor) {
+  static std::atomic<size_t> drawn = 0;
+  return (drawn += tensor.nbytes()) <= kMostDrawn;
+}
+
+bool give_up_ram(const c10::Storage& storage) {
+  return storage.data_ptr().get_deleter() == free_lazy &&
+         madvise(storage.mutable_data(), storage.nbytes(), MADV_DONTNEED) == 0;
 }
 
 HostLimit::HostLimit(size_t bytes) : bytes(bytes), outer_(std::exchange(host_limit, this)) {}

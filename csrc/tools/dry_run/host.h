@@ -7,9 +7,13 @@ namespace mydev::dry_run {
 
 void take_over_the_host();
 
-// Whether this large CPU tensor, which is about to be overwritten, may have real values. The first
-// few do, which are mostly a program's data; all of a model's would not fit.
+// Whether this large CPU tensor may have real values. The first few do, which are mostly a
+// program's data; all of a model's would not fit.
 bool host_has_room_for(const at::Tensor& tensor);
+bool host_has_time_to_draw(const at::Tensor& tensor);
+
+// The storage then reads as zeros. Returns false, and leaves it, if its memory is not lazy.
+bool give_up_ram(const c10::Storage& storage);
 
 // While one lives, a larger allocation of this thread's CPU memory throws.
 class HostLimit {

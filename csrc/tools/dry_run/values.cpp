@@ -35,6 +35,7 @@ struct Tables {
   std::mutex mutex;
   std::unordered_map<const Block*, Values> blocks;
   std::map<const char*, HostRange, std::greater<>> host;  // By their first byte.
+  size_t host_additions = 0;
 };
 
 at::ScalarType dtype_in(const Region& region) {
@@ -70,7 +71,7 @@ void set_in_block(const Block* block, Values values, size_t overwritten) {
 }
 
 Values on_host(const c10::StorageImpl* storage, at::ScalarType dtype) {
-  if (storage == nullptr || storage->nbytes() <= kLargestReal) return {};
+  if (storage == nullptr || storage->nbytes() == 0) return {};
   const char* first = static_cast<const char*>(storage->data());
   Tables& tables = Tables::get();
   const std::lock_guard lock(tables.mutex);
@@ -83,7 +84,10 @@ Values on_host(const c10::StorageImpl* storage, at::ScalarType dtype) {
       continue;
     }
     const bool is_within = first < start + owner.nbytes();
-    return is_within && (!range.is_file || is_fractional(dtype)) ? range.values : Values{};
+    return is_within &&
+                   (!range.is_file || (is_fractional(dtype) && storage->nbytes() > kLargestReal))
+               ? range.values
+               : Values{};
   }
   return {};
 }
@@ -93,6 +97,9 @@ void add_host_range(c10::StorageImpl& storage, Values values, bool is_file) {
   HostRange range{c10::weak_intrusive_ptr(owner), values, is_file};
   Tables& tables = Tables::get();
   const std::lock_guard lock(tables.mutex);
+  if (++tables.host_additions % 4096 == 0) {
+    std::erase_if(tables.host, [](const auto& entry) { return entry.second.owner.expired(); });
+  }
   tables.host.insert_or_assign(static_cast<const char*>(storage.data()), std::move(range));
 }
 
@@ -127,6 +134,11 @@ void set_values(const Region& region, Values values, bool overwrites) {
 void set_values(const at::Tensor& tensor, Values values, bool overwrites) {
   if (is_sparse(tensor)) {
     for (const at::Tensor& member : members_of(tensor)) set_values(member, values);
+  } else if (tensor.is_cpu() && tensor.has_storage()) {
+    if (values.kind != Values::kReal && values.kind >= values_of(tensor).kind &&
+        tensor.storage().nbytes() != 0) {
+      set_on_host(*tensor.storage().unsafeGetStorageImpl(), values);
+    }
   } else if (tensor.is_privateuseone()) {
     set_in_block(block_of(tensor.storage().data_ptr()), values,
                  overwritten_by(tensor, overwrites && !tensor.is_nested()));
@@ -141,7 +153,7 @@ void forget_values(const Block& block) {
   tables.blocks.erase(&block);
 }
 
-void set_absent_on_host(c10::StorageImpl& storage, Values values) {
+void set_on_host(c10::StorageImpl& storage, Values values) {
   add_host_range(storage, values, /*is_file=*/false);
 }
 

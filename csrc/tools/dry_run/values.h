@@ -1,4 +1,4 @@
-// What a dry run knows of the values in each block of the device, and in the CPU's large storages.
+// What a dry run knows of the values in each block of the device, and in the CPU's storages.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -36,12 +36,12 @@ inline bool is_too_large(at::ScalarType dtype, size_t bytes) {
 // With `overwrites`, what the memory held does not count if the region is all of it.
 Values values_of(const Region& region, bool overwrites = false);
 Values values_of(const at::Tensor& tensor, bool overwrites = false);
-// On the device. Unless the region overwrites all of its block, that never gets more real.
+// Memory gets more real only where a block of the device is overwritten whole.
 void set_values(const Region& region, Values values, bool overwrites = false);
 void set_values(const at::Tensor& tensor, Values values, bool overwrites = false);
 void forget_values(const Block& block);
 
-void set_absent_on_host(c10::StorageImpl& storage, Values values);
+void set_on_host(c10::StorageImpl& storage, Values values);
 // The large floating-point tensors within a file's mapping are absent, so they are never read.
 void leave_unread(c10::StorageImpl& file);
 

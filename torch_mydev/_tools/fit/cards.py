@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from torch_mydev import _C, _backend
+from torch_mydev import _C, _backend, _device
 from torch_mydev._backend.gpus import KNOWN, MIB, Gpu
 from torch_mydev._tools.as_cuda import properties
 from torch_mydev._tools.as_cuda.rules.intercept import Rule, intercept
@@ -45,10 +45,11 @@ def smallest_for(device: int, allocated: int, reserved: int, has_overdrawn: bool
     """An older card has no bfloat16 and no flash attention, so its memory would be another."""
     is_new = properties.capability() >= _AMPERE
     needs_ampere = is_new and (_needs_ampere or torch.bfloat16 in roles.parameter_dtypes)
+    share = _device.get_per_process_memory_fraction(device)
     for name, gpu in sorted(KNOWN.items(), key=lambda item: item[1].memory):
         if gpu.kind != "cuda" or (needs_ampere and gpu.capability < _AMPERE):
             continue
-        free = gpu.memory - context_of(gpu)
+        free = min(gpu.memory - context_of(gpu), int(gpu.memory * share))
         # In between, it depends on what the cache can give back when it has to.
         if free >= allocated and (
             (free >= reserved and not has_overdrawn) or _C.would_fit(device, free)

@@ -2,6 +2,8 @@
 
 import atexit
 import contextlib
+import gc
+import io
 import multiprocessing
 import os
 import signal
@@ -28,7 +30,11 @@ def end(reason: Literal["settled", "steps", "unsettled", "save"], **details: Any
         for child in multiprocessing.active_children():
             child.terminate()
         atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
+    # Not those that read, whose lock another thread may hold.
+    kinds = io.TextIOWrapper, io.BufferedWriter
+    files = (x for x in gc.get_objects() if type(x) in kinds)
+    for stream in (*files, sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError, RuntimeError):
+            if stream.writable():
+                stream.flush()
     os._exit(0)

@@ -20,7 +20,7 @@ def of(processes: Sequence[Report], gpu: Gpu, world_size: int, command: Sequence
     """Raises ValueError if the run has no answer."""
     used = [process for process in processes if "device" in process]
     for ending in (process["ending"] for process in processes):
-        if ending["reason"] == "save" and (ending["is_before_training"] or not used):
+        if ending["reason"] == "save" and not ending["steps"]:
             raise ValueError(f"{_SAVE.format_map(ending)}, and that is before its first step")
     if not used:
         raise ValueError("the program put nothing on the GPU")
@@ -63,6 +63,8 @@ def verdict(report: Report) -> str:
         return (
             f"{who} does not fit on {report['gpu']}: it misses by {size_text(report['short_by'])}."
         )
+    if report["ending"]["reason"] == "unsettled":
+        return f"No answer for {report['gpu']}: it fits so far, but its peak keeps growing."
     spare = size_text(report["free"] - report["peak_reserved"])
     return f"{who} fits on {report['gpu']}, with {spare} to spare."
 
@@ -120,6 +122,8 @@ def _notes(report: Report) -> Iterator[str]:
             "Its steps differ in size, and later ones" if ending["steps_differ"] else "Later phases"
         )
         yield f"{later} do not count; --steps N runs more."
+    if ending.get("an_optimizer_waits"):
+        yield "An optimizer has not stepped yet, so its state does not count."
     if report["retries"] and report["peak_allocated"] <= report["free"]:
         yield (
             "Whether it fits depends on fragmentation, which may change in any step; "

@@ -71,20 +71,20 @@ def _finish(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     if _wanted:
         if len(ends) == _wanted:
             _due = functools.partial(ending.end, "steps")
-    elif _has_settled():
-        _due = functools.partial(ending.end, "settled", steps_differ=not _are_alike())
-    elif len(ends) == _MOST_STEPS:
+    elif _is_flat(_VARIED) or (_are_alike() and _is_flat(_ALIKE)):
+        waits = bool(_waiting_optimizers())
+        if not waits or len(ends) >= _MOST_STEPS:
+            details = {"steps_differ": not _are_alike(), "an_optimizer_waits": waits}
+            _due = functools.partial(ending.end, "settled", **details)
+    elif len(ends) >= _MOST_STEPS:
         _due = functools.partial(ending.end, "unsettled")
 
 
-def _has_settled() -> bool:
-    def is_flat(count: int) -> bool:
-        before, since = _peaks[:-count], _peaks[-count:]
-        return bool(before) and all(
-            max(peak[i] for peak in since) <= max(peak[i] for peak in before) for i in (0, 1)
-        )
-
-    return is_flat(_VARIED) or (_are_alike() and is_flat(_ALIKE) and not _waiting_optimizers())
+def _is_flat(count: int) -> bool:
+    before, since = _peaks[:-count], _peaks[-count:]
+    return bool(before) and all(
+        max(peak[i] for peak in since) <= max(peak[i] for peak in before) for i in (0, 1)
+    )
 
 
 def _are_alike() -> bool:
@@ -113,7 +113,3 @@ def _waiting_optimizers() -> list[Optimizer]:
     """Those that have yet to step. A wrapper, such as accelerate's, has no hooks."""
     optimizers = (x for x in gc.get_objects() if issubclass(type(x), Optimizer))
     return [x for x in optimizers if x not in _stepped and "_optimizer_step_pre_hooks" in vars(x)]
-
-
-def is_before_training() -> bool:
-    return not _stepped and bool(_waiting_optimizers())
