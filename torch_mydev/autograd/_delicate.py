@@ -18,10 +18,27 @@ _OPS = frozenset(
         "scatter_reduce index_reduce segment_reduce "
         # These take the exponential of a difference between saved numbers, which may be large.
         "logsumexp logcumsumexp logaddexp logaddexp2 _ctc_loss "
-        "_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention "
-        "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention "
         # Their slope is infinite at 1 or -1, which rounding can reach or pass.
         "acos asin acosh atanh erfinv log1p logit binary_cross_entropy"
+    ).split()
+)
+# These do too, with the products of queries and keys.
+FUSED_ATTENTION = frozenset(
+    f"aten::_scaled_dot_product_{name}"
+    for name in "flash_attention_for_cpu flash_attention efficient_attention cudnn_attention".split()
+)
+_OPS |= FUSED_ATTENTION
+# A loss's logits are whole again at the peak of backward, so packing them seldom saves anything.
+LOGITS = frozenset(
+    f"aten::{name}"
+    for name in "cross_entropy_loss _log_softmax nll_loss_forward nll_loss2d_forward".split()
+)
+# Of what these save, only the input needs a gradient. The rest is their statistics.
+_WITH_STATISTICS = frozenset(
+    f"aten::{name}"
+    for name in (
+        "native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit rms_norm "
+        "_fused_rms_norm cudnn_batch_norm _batch_norm_with_update _weight_norm_interface"
     ).split()
 )
 # These compare too, if their order is infinite.
@@ -38,9 +55,11 @@ _DIVIDING = _NORMS.union(
         "cumprod atan2 hypot lgamma digamma _euclidean_dist"
     ).split()
 )
-# These often lead to a logarithm, whose large gradient then multiplies their smallest values.
-BEFORE_LOGARITHMS = frozenset(
-    f"aten::{name}" for name in "_softmax _safe_softmax sigmoid exp clamp clamp_min".split()
+# A quantizer's step is too coarse for these. Most often lead to a logarithm, whose large gradient
+# then multiplies their smallest values. Attention's products sum terms that nearly cancel.
+NEED_SMALL_VALUES = frozenset(
+    f"aten::{name}"
+    for name in "_softmax _safe_softmax sigmoid exp clamp clamp_min bmm baddbmm".split()
 )
 # This saves its noise before it draws it, so not even an exact policy can pack that.
 SAVES_EARLY = ("aten::rrelu_with_noise", "aten::rrelu_with_noise_")
@@ -53,19 +72,34 @@ def is_delicate(tensor: torch.Tensor, ops: list[str], swamps_small_values: bool)
     """`ops` are those that this thread is in as it saves the tensor, outermost first."""
     if any(op.removesuffix("_") in _OPS or op.startswith(_TOOLKIT) for op in ops):
         return True
+    if _is_statistic(tensor, ops):
+        return True
     if swamps_small_values and ops and ops[-1].removesuffix("_") in _DIVIDING:
         return True
     return "CompiledFunction" in ops and _is_delicate_in_compiled_graph(tensor)
+
+
+def _is_statistic(tensor: torch.Tensor, ops: list[str]) -> bool:
+    """It is small, and its error would be shared by a whole row."""
+    if not _WITH_STATISTICS.isdisjoint(ops) and not tensor.requires_grad:
+        return True
+    return not tensor.is_nested and tensor.dim() > 1 and tensor.shape[-1] == 1
 
 
 def is_in_norm(ops: list[str]) -> bool:
     return bool(ops) and ops[-1] in _NORMS
 
 
+def running_node(saved: torch.Tensor) -> Any:
+    """None unless this is a result of the op that is saving it."""
+    node: Any = saved.grad_fn
+    is_latest = node is not None and node._sequence_nr() == _get_sequence_nr() - 1
+    return node if is_latest else None
+
+
 def is_infinite_norm(saved: torch.Tensor) -> bool | None:
     """None unless this is the running norm's result, which it saves last and which tells."""
-    node: Any = saved.grad_fn
-    if node is None or node._sequence_nr() != _get_sequence_nr() - 1:
+    if (node := running_node(saved)) is None:
         return None
     order = getattr(node, "_saved_ord", getattr(node, "_saved_p", None))
     return order is not None and math.isinf(order)

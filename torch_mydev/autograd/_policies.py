@@ -1,5 +1,6 @@
 """What `save_policy` can do with a saved tensor."""
 
+import itertools
 import math
 import numbers
 from collections.abc import Callable
@@ -9,7 +10,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from torch_mydev._toolkit.reading import can_be_read
 from torch_mydev.autograd._outliers import Outliers, from_bytes, to_bytes
+
+_LEAST_PIECE, _MOST_PIECES = 1 << 17, 16
 
 
 @dataclass
@@ -22,6 +26,7 @@ class Policy:
     # The built-in ones leave parameters alone, and pack a tensor that is saved twice once.
     _is_built_in = True
     _is_lossy = True
+    _rounds = False
 
     @property
     def _swamps_small_values(self) -> bool:
@@ -35,17 +40,35 @@ class Policy:
         """
         raise NotImplementedError
 
+    @staticmethod
+    def _in_pieces(
+        tensor: torch.Tensor, pack: Callable[[torch.Tensor], Packed | None]
+    ) -> Packed | None:
+        """A piece at a time, so that packing and unpacking need only small temporaries."""
+        step = max(_LEAST_PIECE, len(tensor) // _MOST_PIECES // _LEAST_PIECE * _LEAST_PIECE)
+        if len(tensor) < 2 * step:
+            return pack(tensor)
+        places = list(itertools.pairwise([*range(0, len(tensor) - step + 1, step), len(tensor)]))
+        pieces, like = [], tensor.new_empty(0)
+        for start, stop in places:
+            if (piece := pack(tensor[start:stop])) is None:
+                return None
+            pieces.append(piece)
 
-def _can_be_read(tensor: torch.Tensor) -> bool:
-    """The host can't wait for values while a graph is being captured."""
-    return tensor.is_cpu or not torch.accelerator.current_stream(tensor.device).is_capturing()
+        def unpack() -> torch.Tensor:
+            whole = like.new_empty(places[-1][1])
+            for (start, stop), piece in zip(places, pieces, strict=True):
+                whole[start:stop] = piece.unpack()
+            return whole
+
+        return Packed(unpack, sum(piece.nbytes for piece in pieces))
 
 
 def _around_outliers(
     tensor: torch.Tensor, pack: Callable[[torch.Tensor, float], Packed]
 ) -> Packed | None:
     """`pack` is given finite values, and their largest magnitude."""
-    if not _can_be_read(tensor):
+    if not can_be_read(tensor):
         return None
     outliers = Outliers(tensor)
     rest, put_back = pack(outliers.rest, outliers.largest), outliers.put_back
@@ -59,6 +82,8 @@ class Cast(Policy):
 
     dtype: torch.dtype
 
+    _rounds = True
+
     def __post_init__(self) -> None:
         is_float = isinstance(self.dtype, torch.dtype) and self.dtype.is_floating_point
         if not is_float or not self.dtype.is_signed:
@@ -69,6 +94,9 @@ class Cast(Policy):
     def _pack(self, tensor: torch.Tensor) -> Packed | None:
         if not tensor.is_floating_point() or tensor.itemsize <= self.dtype.itemsize:
             return None
+        return self._in_pieces(tensor, self._cast)
+
+    def _cast(self, tensor: torch.Tensor) -> Packed | None:
         limits, dtype = torch.finfo(self.dtype), tensor.dtype
         if (dtype, self.dtype) != (torch.float32, torch.bfloat16):
             return _around_outliers(tensor, self._scaled)
@@ -103,6 +131,8 @@ class Quantize(Policy):
 
     bits: int = 8
 
+    _rounds = True
+
     def __post_init__(self) -> None:
         if self.bits not in (2, 4, 8) or not isinstance(self.bits, int):
             raise ValueError(f"Quantize: bits must be 2, 4 or 8, not {self.bits!r}")
@@ -114,9 +144,9 @@ class Quantize(Policy):
     def _pack(self, tensor: torch.Tensor) -> Packed | None:
         if not tensor.is_floating_point() or tensor.itemsize == 1 or len(tensor) < _GROUP:
             return None
-        return _around_outliers(tensor, lambda finite, _: self._quantized(finite))
+        return self._in_pieces(tensor, lambda piece: _around_outliers(piece, self._quantized))
 
-    def _quantized(self, tensor: torch.Tensor) -> Packed:
+    def _quantized(self, tensor: torch.Tensor, largest: float) -> Packed:
         dtype, count = tensor.dtype, len(tensor)
         values = tensor.to(torch.promote_types(dtype, torch.float32))
         values = torch.nn.functional.pad(values, (0, -count % _GROUP)).view(-1, _GROUP)
@@ -153,12 +183,14 @@ class Sparsify(Policy):
         return self.threshold > 0
 
     def _pack(self, tensor: torch.Tensor) -> Packed | None:
-        if not tensor.is_floating_point() or tensor.itemsize == 1 or not _can_be_read(tensor):
+        if not tensor.is_floating_point() or tensor.itemsize == 1 or not can_be_read(tensor):
             return None
         count = len(tensor)
-        kept = ~(tensor.abs() <= self.threshold)  # NaN is kept.
+        kept = (
+            (tensor <= self.threshold).logical_and_(tensor >= -self.threshold).logical_not_()
+        )  # NaN too.
         index_dtype = torch.int32 if count < 2**31 else torch.int64
-        if int(kept.sum()) * (tensor.itemsize + index_dtype.itemsize) >= tensor.nbytes:
+        if int(kept.count_nonzero()) * (tensor.itemsize + index_dtype.itemsize) >= tensor.nbytes:
             return None
         indices = kept.nonzero().squeeze(1).to(index_dtype)
         values = tensor[indices]

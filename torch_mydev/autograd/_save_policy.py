@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -15,18 +16,24 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from torch_mydev._distributed import replica_threads
 from torch_mydev._toolkit.autocast import no_autocast
+from torch_mydev._toolkit.tables import table
 from torch_mydev.autograd import _op_stack
 from torch_mydev.autograd._delicate import (
-    BEFORE_LOGARITHMS,
+    FUSED_ATTENTION,
+    LOGITS,
+    NEED_SMALL_VALUES,
     SAVES_EARLY,
     is_delicate,
     is_in_norm,
     is_infinite_norm,
+    running_node,
 )
 from torch_mydev.autograd._layout import Layout
 from torch_mydev.autograd._op_keys import OpKeys, surroundings
 from torch_mydev.autograd._policies import Cast, Packed, Policy
+from torch_mydev.autograd._saturation import with_care
 from torch_mydev.autograd._uncompiled import never_compiled
+from torch_mydev.autograd._weights import is_weight
 
 Unpack = Callable[[], torch.Tensor]
 _BFLOAT16 = Cast(torch.bfloat16)
@@ -47,11 +54,8 @@ class Report(dict[str, Row]):
         rows.append(
             ("total", Row(*(sum(vars(row)[key] for row in self.values()) for key in vars(Row()))))
         )
-        width = max(len(name) for name, _ in rows)
-        line = f"{{:<{width}}}  {{:>7}}  {{:>15}}  {{:>15}}".format
-        lines = [line("op", "tensors", "bytes before", "bytes after")]
-        lines += [line(name, *(f"{n:,}" for n in vars(row).values())) for name, row in rows]
-        return "\n".join(lines)
+        cells = [(name, *(f"{n:,}" for n in vars(row).values())) for name, row in rows]
+        return table(("op", "tensors", "bytes before", "bytes after"), cells)
 
 
 @contextlib.contextmanager
@@ -61,10 +65,20 @@ def save_policy(
 ) -> Iterator[Report]:
     """A context in which what each op saves for backward is packed by that op's policy.
 
-    A key is an op's name, a function, or an autograd Function. It matches the op that saves and
-    those around it; the innermost match wins. None keeps a tensor as it is. The context gives a
-    report, which it fills as tensors are saved.
+    A key is an op's name, a function, an autograd Function, a module, a class of modules, or a
+    pattern for their names. It matches the op that saves and the calls around it; the innermost match
+    wins. None keeps a tensor as it is. The context gives a report, which it fills as tensors are saved.
     """
+    with policy_for_one_label(policies, default, None) as report:
+        yield report
+
+
+@contextlib.contextmanager
+@never_compiled
+def policy_for_one_label(
+    policies: Mapping[Any, Policy | None] | None, default: Policy | None, only: str | None
+) -> Iterator[Report]:
+    """It packs only what the report has under that label, or with None all."""
     policies = {} if policies is None else policies
     if not isinstance(policies, Mapping):
         raise TypeError(f"save_policy: policies must be a dict, not {type(policies).__name__}")
@@ -76,8 +90,44 @@ def save_policy(
             )
 
     context = _Context(OpKeys(policies), default, *_hooks_in_force())
+    context.only = only
     with context.entered():
         yield context.report
+    if context.keys.unmatched and context.report:
+        patterns = ", ".join(sorted(context.keys.unmatched))
+        warnings.warn(f"save_policy: no module that ran has a name like {patterns}", stacklevel=5)
+
+
+def policy_for_states() -> tuple[Callable[[torch.Tensor], Unpack], bool]:
+    """What stores a tensor of a loop's under this thread's policy, also later, and if it is lossy.
+
+    Steps run again from such a state, and magnify its error, so a default packs it only exactly.
+    """
+    context, _ = _hooks_in_force()
+    label, policy, is_default = context._choose([]) if context else ("", None, True)
+    if (
+        context is None
+        or policy is None
+        or (is_default and policy._is_lossy and policy._is_built_in)
+    ):
+        return lambda tensor: lambda: tensor, False
+    label = "(states)" if is_default else label
+
+    def store(tensor: torch.Tensor) -> Unpack:
+        if (
+            not _is_plain(tensor)
+            or (layout := Layout(tensor)).overlaps
+            or context.only not in (None, label)
+        ):
+            return lambda: tensor
+        with torch.no_grad(), no_autocast(tensor):
+            packed = policy._pack(layout.flat(tensor) if policy._is_built_in else tensor)
+        context._count(label, tensor, packed.nbytes if packed else tensor.nbytes)
+        if packed is None:
+            return lambda: tensor
+        return (lambda: layout.restored(packed.unpack())) if policy._is_built_in else packed.unpack
+
+    return store, policy._is_lossy
 
 
 def policy_for_other_threads() -> Callable[[], contextlib.AbstractContextManager[object]]:
@@ -135,20 +185,21 @@ class _Context:
         self.op_stack: _op_stack.OpStack = outer.op_stack if outer else _op_stack.make()
         self.thread = threading.get_ident()
         self.report = Report()
+        self.only: str | None = outer.only if outer else None
         # What the thread that started this one is in.
         self.around: list[object] = outer.around if outer else []
         self.shared: weakref.WeakValueDictionary[object, _Shared] = (
             outer.shared if outer and outer.thread == self.thread else weakref.WeakValueDictionary()
         )
         self.with_python = any(not isinstance(t, str) for c in self.chain for t in c.keys.by_target)
-        self.norm_inputs: list[_Undecided] = []
+        self.undecided: list[_Undecided] = []
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self.outer is None or self.outer.thread != self.thread:
                 stack.enter_context(self.op_stack.watching())
-            stack.callback(self.norm_inputs.clear)
+            stack.callback(self.undecided.clear)
             with torch.autograd.graph.saved_tensors_hooks(self.pack, _unpack):
                 yield
 
@@ -166,12 +217,12 @@ class _Context:
         default = next((c.default for c in chain if c.default is not None), None)
         return ops[0].removeprefix("aten::") if ops else "(no op)", default, True
 
-    def _may_reach_a_log(self, tensor: torch.Tensor, ops: list[str]) -> bool:
-        if ops and ops[-1].removesuffix("_") in BEFORE_LOGARITHMS:
+    def _needs_small_values(self, tensor: torch.Tensor, ops: list[str]) -> bool:
+        if ops and ops[-1].removesuffix("_") in NEED_SMALL_VALUES:
             return True
         return self._held(tensor, _BFLOAT16) is not None
 
-    def _held(self, tensor: torch.Tensor, policy: Policy) -> "_Shared | None":
+    def _held(self, tensor: torch.Tensor, policy: Policy | None) -> "_Shared | None":
         if not _is_plain(tensor) or not (layout := Layout(tensor)).is_dense:
             return None
         return self.shared.get(_key(tensor, layout, policy))
@@ -180,22 +231,42 @@ class _Context:
     def pack(self, tensor: torch.Tensor) -> Unpack:
         ops = self.op_stack.names()
         label, policy, is_default = self._choose(ops)
+        policy = policy if self.only in (None, label) else None
         if policy is not None and not policy._is_built_in:
             packed = policy._pack(tensor.detach())
             assert packed is not None
             self._count(label, tensor, packed.nbytes)
             return _checked(packed.unpack, tensor)
-        if ops and ops[-1] in SAVES_EARLY:
+        if (ops and ops[-1] in SAVES_EARLY) or is_weight(tensor, ops):
             return self._kept(tensor)
         if policy is not None and policy._is_lossy:
-            if is_delicate(tensor, ops, policy._swamps_small_values):
+            if not FUSED_ATTENTION.isdisjoint(ops) and policy._rounds:
+                return self._pack_for_attention(tensor, label, policy)
+            if policy._rounds and policy._swamps_small_values and "aten::pow" in ops:
+                policy = _BFLOAT16  # A power may divide, but most do not, and some are large.
+            # Only the key of an op asks for logits.
+            is_logits = not LOGITS.isdisjoint(ops) and not any(
+                c.keys.find(op) for c in self.chain for op in ops
+            )
+            if is_logits or is_delicate(tensor, ops, policy._swamps_small_values):
                 self._make_exact(tensor, policy)
+                return self._pack_by(tensor, label, None, is_delicate=True)
+            if self._is_exact(tensor):
                 policy = None
             elif is_in_norm(ops):
                 return self._pack_for_norm(tensor, label, policy)
-            elif is_default and policy._swamps_small_values and self._may_reach_a_log(tensor, ops):
+            elif (
+                policy._swamps_small_values
+                and is_default
+                and self._needs_small_values(tensor, ops)
+            ):
                 policy = _BFLOAT16
         return self._pack_by(tensor, label, policy)
+
+    def _is_exact(self, tensor: torch.Tensor) -> bool:
+        """Whether an op that would magnify its error holds it, so that a packed copy only adds."""
+        shared = self._held(tensor, None)
+        return shared is not None and shared.is_delicate
 
     def _make_exact(self, tensor: torch.Tensor, policy: Policy) -> None:
         """The op that made a spared tensor gets it whole too, since their slopes may cancel.
@@ -207,21 +278,46 @@ class _Context:
                 flat = functools.partial(Layout(tensor).flat, tensor.detach())
                 shared.packed = Packed(flat, tensor.nbytes)
 
+    def _pack_for_attention(self, tensor: torch.Tensor, label: str, policy: Policy) -> Unpack:
+        """Only the values and the result may be rounded, and the result tells which those are."""
+        policy = _BFLOAT16 if policy._swamps_small_values else policy
+        if (node := running_node(tensor)) is None:
+            self._make_exact(tensor, policy)
+            self.undecided.append(_Undecided(tensor))
+            return self.undecided[-1]
+        values = node._raw_saved_value.data
+        waiting, self.undecided[:] = (
+            [w for w in self.undecided if w.next_node == _get_sequence_nr()],
+            [],
+        )
+        for one in sorted(waiting, key=lambda one: one is values):
+            saved = one.unpack()
+            # Those that share their memory with the queries would stay all the same.
+            is_own = (
+                one is values
+                and saved.untyped_storage().nbytes() == saved.nbytes
+                and not self._is_exact(saved)
+            )
+            one.unpack = self._pack_by(saved, label, policy if is_own else None, not is_own)
+        return self._pack_by(tensor, label, policy)
+
     def _pack_for_norm(self, tensor: torch.Tensor, label: str, policy: Policy) -> Unpack:
         """A norm's inputs wait for its result, which tells whether they may be rounded."""
         is_infinite = is_infinite_norm(tensor)
         if is_infinite is None:
-            self.norm_inputs.append(_Undecided(tensor))
-            return self.norm_inputs[-1]
+            self.undecided.append(_Undecided(tensor))
+            return self.undecided[-1]
         chosen = None if is_infinite else policy
-        while self.norm_inputs:
-            waiting = self.norm_inputs.pop(0)
+        while self.undecided:
+            waiting = self.undecided.pop(0)
             if waiting.next_node == _get_sequence_nr():  # Otherwise its own norm raised.
                 waiting.unpack = self._pack_by(waiting.unpack(), label, chosen)
         return self._pack_by(tensor, label, chosen)
 
-    def _pack_by(self, tensor: torch.Tensor, label: str, policy: Policy | None) -> Unpack:
-        if _is_parameter(tensor) or not _is_plain(tensor) or (layout := Layout(tensor)).overlaps:
+    def _pack_by(
+        self, tensor: torch.Tensor, label: str, policy: Policy | None, is_delicate: bool = False
+    ) -> Unpack:
+        if not _is_plain(tensor) or (layout := Layout(tensor)).overlaps:
             return self._kept(tensor)
 
         key = _key(tensor, layout, policy)
@@ -229,10 +325,13 @@ class _Context:
         if shared is None:
             with torch.no_grad(), no_autocast(tensor):
                 shared = self.shared[key] = _Shared(
-                    policy._pack(layout.flat(tensor.detach())) if policy else None
+                    with_care(policy, tensor)._pack(layout.flat(tensor.detach()))
+                    if policy
+                    else None
                 )
             self._count(label, tensor, shared.packed.nbytes if shared.packed else tensor.nbytes)
 
+        shared.is_delicate |= is_delicate
         if shared.packed is None:
             kept = self._kept(tensor)
             # The entry lives while the save does, so that the report counts the tensor once.
@@ -268,6 +367,7 @@ class _Undecided:
 @dataclass(eq=False)
 class _Shared:
     packed: Packed | None
+    is_delicate: bool = False
 
     def unpack(self) -> torch.Tensor:
         assert self.packed is not None
@@ -277,18 +377,6 @@ class _Shared:
 def _key(tensor: torch.Tensor, layout: Layout, policy: Policy | None) -> object:
     storage = StorageWeakRef(tensor.untyped_storage())
     return storage, tensor.storage_offset(), layout.key, tensor.dtype, tensor._version, policy
-
-
-def _is_parameter(tensor: torch.Tensor) -> bool:
-    """Also true of a view of one, and of the copies that autocast and DataParallel make of one."""
-    base = tensor if tensor._base is None else tensor._base
-    if base.grad_fn is not None and base.grad_fn.name() == "ToCopyBackward0":
-        node = base.grad_fn.next_functions[0][0]
-        base = getattr(node, "variable", base)
-    else:
-        node = base.grad_fn
-    is_replica = node is not None and node.name() == "BroadcastBackward"
-    return is_replica or isinstance(base, torch.nn.Parameter)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
