@@ -250,7 +250,7 @@ def test_without_autograd(mode):
     [
         ({"step": 1}, "step must be a function"),
         ({"step": lambda x: None}, "step must return 1 tensor"),
-        ({"x": [torch.ones(1)]}, "x must be a tensor or a tuple"),
+        ({"x": [1.0]}, "the state must be a tensor"),
         ({"n": -1}, "n must be"),
         ({"n": 1.5}, "n must be"),
         ({"checkpoints": 0}, "checkpoints must be"),

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from support.memory import peak_bytes
 from torch_mydev.ops import _linear_cross_entropy, _linear_cross_entropy_tiles, linear_cross_entropy
@@ -160,3 +161,73 @@ def test_input_from_inference_mode():
     w, target = leaf(4, 2), torch.arange(3)
     losses = linear_cross_entropy(x, w, target), F.cross_entropy(x.clone() @ w.T, target)
     assert_close(*(torch.autograd.grad(loss, w) for loss in losses))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("is_trained", [False, True])
+@pytest.mark.parametrize(("rows", "features"), [(128, 512), (1024, 128)])
+def test_less_memory_than_torch_takes_either_way(dtype, is_trained, rows, features):
+    x, w = (torch.randn(n, features, device="mydev", dtype=dtype) for n in (rows, 6000))
+    sources = [t.requires_grad_() for t in (x, w)[: 1 + is_trained]]
+    target, options = torch.arange(rows, device="mydev"), torch.nn.LinearCrossEntropyOptions()
+
+    def peak(function, **more):
+        return peak_bytes(lambda: torch.autograd.grad(function(x, w, target, **more), sources))
+
+    ours = peak(linear_cross_entropy)
+    assert ours <= peak(F.linear_cross_entropy)
+    assert ours <= peak(F.linear_cross_entropy, options=options) + 2**19  # The smallest tile.
+
+
+def test_it_follows_a_chunk_size_and_skips_ignored_rows():
+    x, w = (torch.randn(n, 256, device="mydev", requires_grad=True) for n in (512, 4000))
+    target = torch.arange(512, device="mydev")
+
+    def peak(rows):
+        options = torch.nn.LinearCrossEntropyOptions(batch_chunk_size=rows)
+        return peak_bytes(
+            lambda: torch.autograd.grad(linear_cross_entropy(x, w, target, options=options), w)
+        )
+
+    assert peak(8) - w.nbytes - x.nbytes < 2 * 8 * 4000 * 4 < peak(256) - w.nbytes - x.nbytes
+    flops = []
+    for kept in (512, 128):
+        with FlopCounterMode(display=False) as counter:
+            _linear_cross_entropy_tiles.Sweep(
+                x.detach(),
+                w.detach(),
+                None,
+                target.where(target < kept, -100),
+                None,
+                [False] * 5,
+                -100,
+                0,
+                x.dtype,
+                0,
+            ).run(x.new_ones(()))
+        flops.append(counter.get_total_flops())
+    assert flops == [2 * 256 * 4000 * kept for kept in (512, 128)]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_rows_that_are_sure_keep_their_small_gradients(device, dtype):
+    w = torch.randn(300, 64).to(dtype)
+    arguments = {"input": w[:40] / 2, "linear_weight": w.clone(), "target": torch.arange(40)}
+    exact = {k: v.double() if v.is_floating_point() else v for k, v in arguments.items()}
+    for one in (arguments, exact):
+        one["input"].requires_grad_(), one["linear_weight"].requires_grad_()
+    actual = with_gradients(linear_cross_entropy, device, **arguments)
+    for ours, expected in zip(
+        actual, with_gradients(F.linear_cross_entropy, "cpu", **exact), strict=True
+    ):
+        assert (
+            ours.cpu().double().dist(expected)
+            < (1e-4 if dtype == torch.float32 else 0.15) * expected.norm()
+        )
+
+
+@pytest.mark.parametrize("bad", [5, -1])
+def test_a_target_out_of_range_raises(device, bad):
+    x, w = torch.ones(2, 3, device=device), torch.ones(5, 3, device=device)
+    with pytest.raises(IndexError, match=f"Target {bad} is out of bounds"):
+        linear_cross_entropy(x, w, torch.tensor([0, bad], device=device))

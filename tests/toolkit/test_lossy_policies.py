@@ -245,6 +245,13 @@ MAGNIFIERS = {
     "sharp attention": lambda x: F.scaled_dot_product_attention(*(2 * x).view(3, 1, 2, 64, -1)),
     "clamped log": lambda x: (4 * x).softmax(-1).clamp(1e-7).log(),
     "entropy": lambda x: torch.distributions.Categorical(probs=(4 * x).softmax(-1)).entropy(),
+    "saturated gelu": lambda x: (lambda x: x * (x + x**3).tanh())(x.where(x < 2, 30 * x)),
+    "saturated sigmoid": lambda x: (x + 9).sigmoid(),
+    "logits far from 0": lambda x: F.cross_entropy(8 * x - 100, rows(x)),
+    "rows of all sizes": lambda x: F.layer_norm(
+        x.repeat(4, 4) * 2.0 ** (rows(x).repeat(4)[:, None] * 5), (256,)
+    ),
+    "keys with an offset": lambda x: (x[None, :32] @ (x[None, 32:] + 10).mT / 8).softmax(-1),
     "rsqrt": lambda x: (x.abs() + 1e-3).rsqrt(),
     "division": lambda x: 1 / (x.abs() + 1e-3) + x / (x.abs() + 1e-3),
 }
@@ -263,3 +270,11 @@ def test_noise_that_is_saved_before_it_is_drawn(device, policy):
         torch.manual_seed(0)
         gradients.append(gradient(torch.nn.RReLU(), x, chosen))
     assert_close(*gradients)
+
+
+def test_fused_attention_packs_its_values_and_result_alone(device):
+    q, k, v = (torch.randn(2, 2, 64, 16, device=device, requires_grad=True) * 3 for _ in "qkv")
+    with save_policy(default=Quantize()):
+        out = F.scaled_dot_product_attention(q, k, v)
+    saved = [getattr(out.grad_fn, f"_saved_{name}") for name in ("query", "key", "value")]
+    assert_close(saved, [q, k, v.bfloat16().float()], rtol=0, atol=0)

@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from torch_mydev import _C, ops
-from torch_mydev.autograd import Sparsify, iterate, save_policy
+from torch_mydev.autograd import Sparsify, iterate, save_policy, scan
 from torch_mydev.nn import split_grad
 
 
@@ -111,6 +111,18 @@ TOOLKIT = {
         lambda a, b: ops.cdist_softmax_topk(a, b, 2, math.inf, -1)[0],
         lambda a, b: weights(a, b, math.inf).topk(2)[0],
     ),
+    "cdist_logsumexp": (
+        lambda a, b: ops.cdist_logsumexp(
+            a, b, scale=-b[0, 0].abs(), mask=b[:, 1], squared=True, is_causal=True
+        ),
+        unrounded(
+            lambda a, b: (
+                (b[:, 1] - b[0, 0].abs() * (a[:, None] - b).square().sum(2))
+                .masked_fill(a.new_ones(len(a), len(b)).triu(1) > 0, -math.inf)
+                .logsumexp(1)
+            )
+        ),
+    ),
     "linear_cross_entropy": (loss_of(ops.linear_cross_entropy), loss_of(plain_loss)),
     "linear_cross_entropy of rows": tuple(
         loss_of(f, reduction="none", label_smoothing=0.1)
@@ -128,6 +140,10 @@ TOOLKIT = {
     "iterate": (
         stepped(iterate),
         stepped(lambda step, x, n: functools.reduce(lambda x, _: step(x), range(n), x)),
+    ),
+    "scan": (
+        lambda a, b: scan(lambda x, row: ((x * row).sin(), x.sum(0)), a, b[:2])[1],
+        lambda a, b: torch.stack([a.sum(0), (a * b[0]).sin().sum(0)]),
     ),
     "save_policy": (with_policy, lambda a, b: (a @ b.T - 1).relu().sin()),
 }

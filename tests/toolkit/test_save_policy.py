@@ -12,7 +12,15 @@ from torch.utils.checkpoint import checkpoint
 
 from support import run_python, run_tests
 from support.memory import peak_bytes
-from torch_mydev.autograd import Cast, Hooks, Offload, Quantize, Sparsify, save_policy
+from torch_mydev.autograd import (
+    Cast,
+    Hooks,
+    Offload,
+    Quantize,
+    Sparsify,
+    measure_policy,
+    save_policy,
+)
 from torch_mydev.autograd._save_policy import policy_for_other_threads
 from torch_mydev.ops import linear_cross_entropy
 
@@ -306,7 +314,9 @@ def test_toolkit_works_without_the_device():
     [
         (lambda: save_policy({"gleu": None}), "no op named 'gleu'; did you mean .*'gelu'"),
         (lambda: save_policy({3: None}), "a key must be"),
-        (lambda: save_policy({nn.Linear: None}), "a key must be"),
+        (lambda: save_policy({torch.Tensor: None}), "a key must be"),
+        (lambda: save_policy({"lm_head": None}), r"For modules of that name, write '\*lm_head'"),
+        (lambda: measure_policy(nn.ReLU(), torch.ones), "no parameter of the model"),
         (lambda: save_policy({"gelu": None, F.gelu: None}), "two keys mean gelu"),
         (lambda: save_policy({"gelu": Offload}), "policy for 'gelu'"),
         (lambda: save_policy(default=torch.float16), "policy for 'default'"),
@@ -342,3 +352,99 @@ def test_weights_under_autocast_and_finished_gradients_are_not_packed():
         return torch.autograd.grad(loss, x)
 
     assert_close(gradients(Quantize(2)), gradients(None), rtol=0, atol=0)
+
+
+def block():
+    return nn.ModuleDict({"mlp": nn.Sequential(nn.Linear(64, 64), nn.GELU()), "out": nn.Softplus()})
+
+
+class Blocks(nn.ModuleList):
+    def forward(self, x):
+        for one in self:
+            x = one["out"](one["mlp"](x))
+        return x
+
+
+@pytest.mark.parametrize(
+    ("keys", "packed"),
+    [
+        (lambda model: {model[1]["mlp"]: BFLOAT16}, {"Sequential": 2}),
+        (lambda model: {nn.GELU: BFLOAT16}, {"GELU": 2}),
+        (lambda model: {nn.Module: BFLOAT16, "gelu": None}, {"Module": 4}),
+        (lambda model: {"*.mlp": BFLOAT16, "0.mlp.1": None}, {"*.mlp": 3}),
+        (lambda model: {"mlp.1": BFLOAT16, nn.GELU: None}, {"mlp.1": 2}),
+        (
+            lambda model: {model[0]["out"]: BFLOAT16, model[1]["out"]: BFLOAT16},
+            {"Softplus 0": 1, "Softplus 1": 1},
+        ),
+    ],
+)
+def test_modules_their_classes_and_their_names_are_keys(keys, packed):
+    model = Blocks([block(), block()])
+    with save_policy(keys(model)) as report:
+        model(activation().view(32, 64))
+    assert {k: r.tensors for k, r in report.items() if r.bytes_after < r.bytes_before} == packed
+
+
+def test_a_pattern_that_matches_nothing_warns():
+    with pytest.warns(UserWarning, match=r"like \*.attn"), save_policy({"*.attn": BFLOAT16}):
+        Blocks([block()])(activation().view(32, 64))
+
+
+class Cast16(nn.Linear):
+    def forward(self, x):
+        return x.half() @ self.weight.half()
+
+
+@pytest.mark.parametrize(
+    ("make", "autocast"),
+    [
+        (lambda: nn.Linear(64, 64).requires_grad_(False), True),
+        (lambda: nn.Conv1d(32, 32, 3).requires_grad_(False), True),
+        (lambda: Cast16(64, 64).requires_grad_(False), False),
+        (lambda: Cast16(64, 64), False),
+        (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(64, 64)), True),
+    ],
+)
+def test_copies_of_weights_are_not_packed(device, make, autocast):
+    layer, x, grads = make().to(device), activation(device).view(32, 64), []
+    for policy in (None, Quantize(2)):
+        with save_policy(default=policy), torch.autocast(device, torch.bfloat16, autocast):
+            grads += torch.autograd.grad(layer(x).sum(), x)
+    assert torch.equal(*grads)
+
+
+@pytest.mark.parametrize("policy", [Quantize(), Cast(torch.float8_e4m3fn), Sparsify(2)], ids=str)
+def test_packing_and_unpacking_need_small_temporaries(policy):
+    x = activation("mydev", 4_000_001).bfloat16()
+
+    seen = []
+
+    def step():
+        with save_policy(default=policy):
+            seen.append(x.sin().grad_fn._saved_self)
+
+    assert peak_bytes(step) < 2.4 * x.nbytes  # The packed half, and what it unpacks to.
+    assert_close(seen[0], x, atol=getattr(policy, "threshold", 0.05), rtol=0.07)  # A step.
+
+
+def test_measuring_gives_each_keys_error_and_leaves_the_model(device):
+    layers = nn.Linear(64, 64), nn.BatchNorm1d(64), nn.Dropout(), nn.GELU(), nn.Linear(64, 1)
+    model, x = nn.Sequential(*layers).to(device), torch.randn(32, 64, device=device)
+    policies = {"gelu": Quantize(2), nn.BatchNorm1d: BFLOAT16}
+    torch.manual_seed(1)
+    costs = measure_policy(model, lambda: model(x).sum(), policies)
+    assert list(costs) == ["gelu", "BatchNorm1d", "all"] and "gradient error" in str(costs)
+    assert [cost.bytes_saved for cost in costs.values()] == [7616, 4096, 7616 + 4096]
+    assert model[0].weight.grad is None and not model[1].running_mean.any()
+
+    grads = []
+    for keys in ({}, {"gelu": Quantize(2)}):
+        torch.manual_seed(1)
+        with save_policy(keys):
+            loss = model(x).sum()
+        grads.append(nn.utils.parameters_to_vector(torch.autograd.grad(loss, model.parameters())))
+    assert costs["gelu"].error == pytest.approx(
+        float(grads[0].dist(grads[1]) / grads[0].norm()), 1e-3
+    )
+    assert 0 < costs["BatchNorm1d"].error < 0.01 < costs["gelu"].error

@@ -1,6 +1,6 @@
 """Control over what autograd saves. It works on mydev, the CPU and CUDA."""
 
-from torch_mydev.autograd._iterate import iterate
+from torch_mydev.autograd._iterate import iterate, scan
 from torch_mydev.autograd._measure import measure_policy
 from torch_mydev.autograd._offload import Offload
 from torch_mydev.autograd._policies import Cast, Hooks, Quantize, Sparsify
@@ -15,4 +15,5 @@ __all__ = [
     "iterate",
     "measure_policy",
     "save_policy",
+    "scan",
 ]

@@ -39,7 +39,7 @@ class Assignments(TorchFunctionMode):
     def watching(self) -> Iterator[None]:
         _this_thread.watchers.append(self)
         try:
-            with _BUFFER_HOOK, _PARAMETER_HOOK, self:
+            with _BUFFER_HOOK, _PARAMETER_HOOK, self.variables.collecting_nothing(), self:
                 yield
         finally:
             _this_thread.watchers.pop()

@@ -19,9 +19,9 @@ from torch_mydev.autograd._fingerprint import Fingerprint, Meter
 from torch_mydev.autograd._function_inputs import is_alias
 from torch_mydev.autograd._outside import Outside
 from torch_mydev.autograd._recorder import Recorder, Saved, unpacked
+from torch_mydev.autograd._steps import Steps, Tensors
 from torch_mydev.autograd._uncompiled import as_written, never_compiled
 
-Tensors = list[torch.Tensor]
 _BATCHED_BACKWARD = torch._C.DispatchKeySet(torch._C._parse_dispatch_key("VmapMode"))  # type: ignore[arg-type]
 
 
@@ -35,9 +35,13 @@ def _versions(state: Tensors) -> list[int]:
 
 class Past(Protocol):
     drifts: bool  # Whether its states are only close to those of forward.
+    is_lossy: bool  # Whether there is no telling how close.
 
     def passing(self, index: int, state: Tensors) -> None:
         """Sees the state before each step of forward, and after the last."""
+
+    def first_run(self, index: int) -> contextlib.AbstractContextManager[object]:
+        """The context of a step in forward."""
 
     def state_before(self, index: int) -> Tensors:
         """A state to overwrite, with what is outside it set as it was."""
@@ -55,34 +59,19 @@ class _Step(NamedTuple):
 
 
 class Loop:
-    def __init__(self, step: Callable[[Any], Any], x: Any, saved: str) -> None:
-        self.step, self.saved, self.kind = step, saved, type(x)
-        self.start = list(x) if isinstance(x, tuple) else [x]
-        if not self.start or not all(isinstance(item, torch.Tensor) for item in self.start):
-            raise TypeError("iterate: x must be a tensor or a tuple of tensors")
+    def __init__(self, given: Steps, saved: str) -> None:
+        self.given, self.saved, self.start = given, saved, given.start
         self.versions = _versions(self.start)
         self.devices = list({t.device for t in self.start if not (t.is_cpu or t.is_meta)})
         self.autocast = [AutocastState(kind) for kind in {"cpu", *(d.type for d in self.devices)}]
         self.steps: list[_Step] = []
-        self.outside, self.meter = Outside(self.devices, step), Meter()
+        self.outside, self.meter = Outside(self.devices, given.step), Meter()
         self.running: tuple[int, Tensors] = -1, []  # A step may call autograd itself.
         self.replayed: tuple[int, list[Saved]] = -1, []
 
-    def as_given(self, state: Tensors) -> Any:
-        if not issubclass(self.kind, tuple):
-            return state[0]
-        return getattr(self.kind, "_make", self.kind)(state)
-
-    def call(self, name: str, function: Callable[[Any], Any], state: Tensors) -> Tensors:
-        result = function(self.as_given(state))
-        tensors = list(result) if isinstance(result, tuple) else [result]
-        if len(tensors) != len(state) or not all(isinstance(t, torch.Tensor) for t in tensors):
-            raise TypeError(f"iterate: {name} must return {len(state)} tensor(s), as x has")
-        return tensors
-
-    def watch(self, name: str, function: Callable[[Any], Any], state: Tensors) -> Tensors:
+    def watch(self, call: Callable[[int, Tensors], Tensors], index: int, state: Tensors) -> Tensors:
         with as_written(), self.outside.watching(state):
-            return self.call(name, function, state)
+            return call(index, state)
 
     def first_state(self) -> Tensors:
         if self.versions != _versions(self.start):
@@ -121,8 +110,8 @@ class Loop:
             step = _Step([tensor.requires_grad for tensor in state], [], [])
             self.steps.append(step)
             self.running = index, []
-            with saved_tensors_hooks(pack, unpack):
-                state = self.watch("step", self.step, state)
+            with saved_tensors_hooks(pack, unpack), past.first_run(index):
+                state = self.watch(self.given.take, index, state)
             self.running = -1, []
             step.result.extend(map(self.meter, state))
             for fingerprint in step.saved + step.result:
@@ -153,7 +142,7 @@ class Loop:
             flagged = zip(state, self.steps[index].needs_grad, strict=True)
             inputs = [_Input.apply(t, _ANCHOR) if flag else t for t, flag in flagged]
             with saving:
-                return self.watch("step", self.step, inputs)
+                return self.watch(self.given.take, index, inputs)
 
     def advance(self, index: int, state: Tensors) -> Tensors:
         """The state after a step, to overwrite, though a step may return a view or a parameter."""
@@ -174,11 +163,12 @@ class Loop:
             again.saved.append(self._fingerprint(tensor, with_values=not past.drifts))
 
         recorder = Recorder(is_overwritten, self.saved == "input", on_save)
-        again.result.extend(map(self.meter, self._run_again(index, state, recorder.recording())))
+        for result in self._run_again(index, state, recorder.recording()):
+            again.result.append(self.meter(result, with_values=not past.is_lossy))
         if difference := self._difference(self.steps[index], again, past.drifts):
             past.check()
             raise RuntimeError(
-                f"iterate: step {index} {difference} when it ran again in backward. It must depend "
+                f"{self.given.name}: step {index} {difference} when it ran again in backward. It must depend "
                 "only on its state, its tensors and torch's generators: make a counter part of x, "
                 "draw random numbers with torch, and call eval() or train() only after backward"
             )

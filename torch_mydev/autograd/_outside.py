@@ -129,7 +129,13 @@ class Outside(TorchDispatchMode):
         """Called after the last step."""
         self._assignments.variables.finish()
         unchanged = ((t, v) for t, v in self._versions.items() if t._version == v)
-        self._watched = [(t, version) for t, version in unchanged if not self.is_written(t)]
+        # Views, such as each step's part of an input, share their base's version.
+        bases = {
+            id(t if t._base is None else t._base): (t, v)
+            for t, v in unchanged
+            if not self.is_written(t)
+        }
+        self._watched = list(bases.values())
         self._versions.clear()
         for storage in set(self._storages) - set(self._read):
             del self._storages[storage]

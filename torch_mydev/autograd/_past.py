@@ -1,24 +1,27 @@
 """The two ways in which `iterate` gets earlier states back."""
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator
 
 import torch
 
 from torch_mydev.autograd._binomial import next_checkpoint
-from torch_mydev.autograd._loop import Loop, Tensors, copy_of
+from torch_mydev.autograd._draws import Draw, Draws
+from torch_mydev.autograd._loop import Loop, copy_of
 from torch_mydev.autograd._outside import Snapshot
+from torch_mydev.autograd._save_policy import policy_for_states
+from torch_mydev.autograd._steps import Tensors
 from torch_mydev.autograd._uncompiled import never_compiled
 
 
 class Checkpoints:
     """Gives earlier states by stepping on from stored ones. `x` is the first, and costs nothing."""
 
-    drifts = False
-
     def __init__(self, loop: Loop, n: int, capacity: int) -> None:
         self.loop, self.n, self.capacity = loop, n, capacity
-        self.stored: list[tuple[int, Tensors | None, Snapshot]] = [
+        self.store, self.is_lossy = policy_for_states()
+        self.drifts = self.is_lossy
+        self.stored: list[tuple[int, list[Callable[[], torch.Tensor]] | None, Snapshot]] = [
             (0, None, loop.outside.snapshot())
         ]
 
@@ -31,13 +34,17 @@ class Checkpoints:
         # The last step is reversed first, so forward keeps its state too, beyond the capacity.
         is_last = end is None and 0 < index == self.n - 1
         if is_last or index == self._due(self.n if end is None else end):
-            self.stored.append((index, copy_of(state), self.loop.outside.snapshot()))
+            stored = list(map(self.store, copy_of(state)))
+            self.stored.append((index, stored, self.loop.outside.snapshot()))
+
+    def first_run(self, index: int) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
 
     def state_before(self, index: int) -> Tensors:
         while self.stored[-1][0] > index:
             self.stored.pop()
         position, stored, snapshot = self.stored[-1]
-        state = copy_of(stored or self.loop.first_state())
+        state = copy_of([unpack() for unpack in stored] if stored else self.loop.first_state())
         self.loop.outside.restore(snapshot)
         if position == index and stored is not None:
             self.stored.pop()
@@ -55,10 +62,11 @@ class Checkpoints:
 class Inversion:
     """Gives earlier states by undoing steps from the last."""
 
-    drifts = True
+    drifts, is_lossy = True, False
 
-    def __init__(self, loop: Loop, n: int, inverse: Callable[[Any], Any]) -> None:
-        self.loop, self.n, self.inverse = loop, n, inverse
+    def __init__(self, loop: Loop, n: int) -> None:
+        self.loop, self.n = loop, n
+        self.draws: dict[int, list[Draw]] = {}  # Of the steps that draw more than once.
         self.snapshots: list[Snapshot] = []
         self.last: Tensors = []
         self.checked_task = -1
@@ -72,13 +80,24 @@ class Inversion:
         now, before = self.loop.outside.snapshot(), self.snapshots[-1:]
         self.snapshots.append(before[0] if before and now.is_same_as(before[0]) else now)
 
+    @contextlib.contextmanager
+    def first_run(self, index: int) -> Iterator[None]:
+        """Watching is slow, so it stops if the first steps have no draws to tell apart."""
+        is_watched = index < 2 or bool(self.draws)
+        with Draws(self.loop.meter) if is_watched else contextlib.nullcontext() as mode:
+            yield
+        if mode is not None and len(mode.draws) > 1:
+            self.draws[index] = mode.draws
+
     def _undo_to(self, index: int) -> Tensors:
         position, state = self.current if self.current[0] >= index else (self.n, copy_of(self.last))
         self.current = -1, []
         while position > index:
             position -= 1
             self.loop.outside.restore(self.snapshots[position])
-            state = self.loop.watch("inverse", self.inverse, state)
+            draws = self.draws.get(position)
+            with Draws(self.loop.meter, draws) if draws else contextlib.nullcontext():
+                state = self.loop.watch(self.loop.given.undo, position, state)
         self.current = position, state
         return state
 
@@ -109,7 +128,7 @@ class Inversion:
                 allowed = torch.finfo(x.dtype).eps ** (1 / 3) * size
             if not error <= allowed:
                 raise RuntimeError(
-                    f"iterate: inverse did not get back to x: it is off by {error:.3g}, where "
+                    f"{self.loop.given.name}: inverse did not get back to x: it is off by {error:.3g}, where "
                     f"{allowed:.3g} is allowed, so the gradients are wrong. It must undo step, "
                     "and do so stably; otherwise use checkpoints."
                 )

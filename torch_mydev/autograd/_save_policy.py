@@ -256,9 +256,7 @@ class _Context:
             elif is_in_norm(ops):
                 return self._pack_for_norm(tensor, label, policy)
             elif (
-                policy._swamps_small_values
-                and is_default
-                and self._needs_small_values(tensor, ops)
+                policy._swamps_small_values and is_default and self._needs_small_values(tensor, ops)
             ):
                 policy = _BFLOAT16
         return self._pack_by(tensor, label, policy)

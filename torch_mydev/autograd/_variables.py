@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import Module
+from torch.utils._pytree import tree_leaves
 
 _DEPTH = 4
 _Place = tuple[Any, Any]  # A dict and a key, a list and an index, or an object and an attribute.
@@ -23,6 +24,8 @@ class Variables:
         self._step = step
         self._before: dict[_Place, Tensor] = {}
         self._assigned: list[_Place] = []
+        self._lengths: dict[int, tuple[list[Any], int]] = {}  # Of the lists, when last seen.
+        self._collections: list[list[Any]] = []  # The lists to which the steps add tensors.
 
     def start(self) -> None:
         self._before = {(id(owner), key): value for owner, key, value in self._tensors()}
@@ -30,15 +33,38 @@ class Variables:
     def finish(self) -> None:
         """Called after the last step."""
         before, self._before = self._before, {}
+        lengths, self._lengths = self._lengths, {}
         self._assigned = [
             (owner, key)
             for owner, key, value in self._tensors()
             if before.get((id(owner), key)) is not value
         ]
+        self._collections = [
+            items
+            for key, (items, _) in self._lengths.items()
+            if any(
+                isinstance(x, Tensor) for x in tree_leaves(items[lengths.get(key, (0, 0))[1] :][:1])
+            )
+        ]
+        self._lengths = {}
+        grown = set(map(id, self._collections))
+        self._assigned = [place for place in self._assigned if id(place[0]) not in grown]
+
+    @contextlib.contextmanager
+    def collecting_nothing(self) -> Iterator[None]:
+        """Drops, at its end, what a step that runs again has appended. In forward, none is known."""
+        lengths = list(map(len, self._collections))
+        try:
+            yield
+        finally:
+            for items, length in zip(self._collections, lengths, strict=True):
+                del items[length:]
 
     def values(self) -> list[tuple[_Place, object]]:
         """Of those that the steps have assigned to, and that are still there."""
-        found = ((place, dict(_entries(place[0]))) for place in self._assigned)
+        owners = {id(owner): owner for owner, _ in self._assigned}
+        entries_of = {key: dict(_entries(owner)) for key, owner in owners.items()}
+        found = ((place, entries_of[id(place[0])]) for place in self._assigned)
         return [(place, entries[place[1]]) for place, entries in found if place[1] in entries]
 
     def restore(self, values: list[tuple[_Place, object]]) -> None:
@@ -54,6 +80,8 @@ class Variables:
                 if id(thing) in seen:
                     continue
                 seen[id(thing)] = thing
+                if type(thing) is list:
+                    self._lengths[id(thing)] = thing, len(thing)
                 if issubclass(type(thing), Module):
                     self.modules.update((id(module), module) for module in thing.modules())  # type: ignore[attr-defined]
                 for owner, key, value in _members(thing):

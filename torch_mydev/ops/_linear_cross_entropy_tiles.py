@@ -1,8 +1,8 @@
 """The losses of a linear layer's rows and their gradients, a small tile of the logits at a time.
 
 A pass over the classes, like flash attention's over keys, gives each row's loss and its gradient.
-The other gradients need the finished log-sum-exps, so the logits of a group of rows wait for a second
-pass. If there are no more rows than features, they wait where the matrix's gradient will be.
+The other gradients need the finished log-sum-exps, so the exponentials of a group of rows wait for a
+second pass. If there are no more rows than features, they wait where the matrix's gradient will be.
 """
 
 import math
@@ -45,8 +45,8 @@ class Sweep:
         features = self.matrix.shape[1]
         self.is_in_place = self.wanted[1] and self.count <= features
         self.group = self.count
-        if any(self.wanted[1:]) and not self.is_in_place:
-            self.group = _evenly(self.count, self.chunk or max(32, features // 2))
+        if any(self.wanted[1:3]) and not self.is_in_place:
+            self.group = _evenly(self.count, self.chunk or max(32, features * 7 // 8))
 
         # This stays under torch's own chunks, which have half as many logits as the input has
         # elements, and come with a second matrix if that is trained or in half precision.
@@ -81,7 +81,7 @@ class Sweep:
 
     def _add_groups(self, losses: Tensor, grads: list[Any], grad: Tensor) -> None:
         waiting = grads[1] if self.is_in_place else None
-        if waiting is None and any(self.wanted[1:]):
+        if waiting is None and any(self.wanted[1:3]):
             waiting = self.input.new_empty(self.classes, self.group, dtype=self.dtype)
         for group in _slices(0, self.count, self.group):
             blocks = [
@@ -90,8 +90,10 @@ class Sweep:
             ]
             for block in blocks:
                 losses[block.rows] = block.first_pass(grads[0], grad)
-            for columns in self.columns() if waiting is not None else ():
+            for columns in self.columns() if any(self.wanted[1:]) else ():
                 self._second_pass(blocks, columns, grads)
+            for block in blocks if waiting is not None and not self.is_soft else ():
+                block.add_own_classes(grads)
 
     def _new_grads(self) -> list[Any]:
         # A half-precision sum of many groups would drift. On CUDA, torch's own chunks take that.
@@ -107,13 +109,18 @@ class Sweep:
         return grads
 
     def _second_pass(self, blocks: list["_Block"], columns: slice, grads: list[Any]) -> None:
-        # All the blocks' logits are read before the gradient overwrites them.
-        tiles = [block.second_pass(columns, grads) for block in blocks]
-        for i, (block, tile) in enumerate(zip(blocks, tiles, strict=True)):
+        for block in blocks if any(self.wanted[3:]) else ():
+            block.add_target_grads(columns, grads)
+        if not any(self.wanted[1:3]):
+            return
+        # All the blocks' tiles are read before the gradient overwrites them.
+        tiles = [block.gradient_of(columns) for block in blocks]
+        for i, (block, (tile, factors)) in enumerate(zip(blocks, tiles, strict=True)):
             if grads[2] is not None:
-                grads[2][columns] += tile.sum(0)
+                grads[2][columns] += (factors.T @ tile.to(self.wide))[0]
             if grads[1] is not None:
-                self.add_product(grads[1][columns], tile.T, block.x(), self.is_in_place and i == 0)
+                x = (block.x() * factors).to(self.dtype)
+                self.add_product(grads[1][columns], tile.T, x, self.is_in_place and i == 0)
 
     def add_product(
         self, total: Tensor, left: Tensor, right: Tensor, is_first: bool = False
@@ -131,6 +138,7 @@ class _Block:
         self.sweep, self.count = sweep, part.stop - part.start
         self.rows = part if sweep.places is None else sweep.places[part]
         self._start, self._waiting = start, waiting
+        self._tops: dict[int, Tensor] = {}  # What was taken from each tile's logits.
         if not sweep.is_soft:
             self.counts = sweep.target[self.rows, None] != sweep.ignore_index
             self.classes = sweep.target[self.rows, None] * self.counts
@@ -140,8 +148,13 @@ class _Block:
     def x(self) -> Tensor:
         return self.sweep.input[self.rows].to(self.sweep.dtype)
 
-    def _logits(self, columns: slice) -> Tensor:
-        """Where a tile's logits wait."""
+    def _logits(self, x: Tensor, matrix: Tensor, columns: slice, out: MaybeTensor = None) -> Tensor:
+        if self.sweep.bias is None:
+            return torch.mm(x, matrix.T, out=out)
+        return torch.addmm(self.sweep.bias[columns].to(x.dtype), x, matrix.T, out=out)
+
+    def _place(self, columns: slice) -> Tensor:
+        """Where a tile waits."""
         assert self._waiting is not None
         width = columns.stop - columns.start
         memory = self._waiting[columns].view(-1)[self._start * width :]
@@ -157,12 +170,12 @@ class _Block:
             spread = spread * sweep.weight[columns]
         return spread.to(sweep.wide)
 
-    def _exchange(self, tile: Tensor, columns: slice, new: Any, others: Any) -> Tensor:
-        """Sets the rows' own classes in a tile. Gives their old values, or `others` elsewhere."""
+    def _take_own(self, tile: Tensor, columns: slice, others: Tensor) -> Tensor:
+        """The logits of the rows' own classes, or `others` if not in the tile, which keeps -inf."""
         last = tile.shape[1] - 1
         places = self._within.clamp_max(last) if last + 1 < self.sweep.width else self._within
         is_here, old = self._lefts == columns.start, tile.gather(1, places)
-        tile.scatter_(1, places, torch.where(is_here, new, old))
+        tile.scatter_(1, places, old.masked_fill(is_here, -math.inf))
         return torch.where(is_here, old, others)
 
     def first_pass(self, grad_input: MaybeTensor, grad: Tensor) -> Tensor:
@@ -171,24 +184,24 @@ class _Block:
         mixed = None if grad_input is None else grad_input[self.rows].to(sweep.wide)
         top = x.new_full((self.count, 1), torch.finfo(sweep.wide).min, dtype=sweep.wide)
         total, mass, spread_logits = (torch.zeros_like(top) for _ in range(3))
-        own, nothing = torch.full_like(top, -math.inf), top.new_full((), -math.inf)
+        own = torch.full_like(top, -math.inf)
         for columns in sweep.columns():
             matrix = sweep.matrix[columns].to(sweep.dtype)
-            bias = None if sweep.bias is None else sweep.bias[columns].to(sweep.dtype)
-            tile = torch.nn.functional.linear(x, matrix, bias)
-            if self._waiting is not None:
-                self._logits(columns).copy_(tile)
-            tile = tile.to(sweep.wide)
+            place = None if self._waiting is None else self._place(columns)
+            is_there = place is not None and place.dtype == sweep.dtype == sweep.wide
+            tile = self._logits(x, matrix, columns, place if is_there else None).to(sweep.wide)
             if sweep.is_spread:
                 spread = self._spread(columns)
                 mass += spread.sum(1, keepdim=True)
                 spread_logits += (tile[:, None] @ spread[..., None])[:, 0]
             if not sweep.is_soft:
                 # It is kept apart, or the loss and gradient of a row that is sure would cancel.
-                own = self._exchange(tile, columns, nothing, own)
+                own = self._take_own(tile, columns, own)
             last, top = top, tile.amax(1, keepdim=True).maximum(top)
-            shrinking = last.sub_(top).exp_()
+            shrinking = (last - top).exp_()
             total = tile.sub_(top).exp_().sum(1, keepdim=True).addcmul_(total, shrinking)
+            if place is not None:
+                self._tops[columns.start], tile = top, tile if is_there else place.copy_(tile)
             if mixed is not None:
                 sweep.add_product(mixed.mul_(shrinking), tile, matrix)
             del tile
@@ -222,20 +235,39 @@ class _Block:
             vectors = sweep.matrix.index_select(0, self.classes[part, 0]).to(sweep.dtype)
             grad[part].addcmul_(vectors, self.own_slopes[part])
 
-    def second_pass(self, columns: slice, grads: list[Any]) -> Tensor:
-        """Gives the gradient of a tile, and adds to those of the target and the weight."""
-        sweep, tile = self.sweep, self._logits(columns) - self.log_sums
+    def gradient_of(self, columns: slice) -> tuple[Tensor, Tensor]:
+        """That of a tile but for the rows' own classes, as a tile and a factor for each row."""
+        tile = self._place(columns)
+        factors = (self._tops.pop(columns.start) - self.log_sums).exp_().mul_(self.mass)
+        if self.sweep.is_spread:
+            return (tile * factors).sub_(self._spread(columns)), self.grad
+        factors.mul_(self.grad)
+        if self.sweep.dtype == torch.float16:  # The scaled inputs could leave its range.
+            return tile * factors, torch.ones_like(factors)
+        return tile.clone() if self.sweep.is_in_place else tile, factors
+
+    def add_own_classes(self, grads: list[Any]) -> None:
+        slopes = self.own_slopes * self.grad
+        if grads[1] is not None:
+            terms, classes = self.x() * slopes, self.classes[:, 0]
+            if grads[1].dtype != terms.dtype:
+                # Half precision can't sum a class's rows one by one, so its first row gets them all.
+                firsts = (self.classes == classes).byte().argmax(1)
+                terms = torch.zeros_like(terms).index_add_(0, firsts, terms).to(grads[1].dtype)
+            grads[1].index_add_(0, classes, terms)
+        if grads[2] is not None:
+            grads[2].index_add_(0, self.classes[:, 0], slopes[:, 0].to(grads[2].dtype))
+
+    def add_target_grads(self, columns: slice, grads: list[Any]) -> None:
+        """Those of the probabilities, and of the classes' weights."""
+        sweep = self.sweep
+        logits = self._logits(self.x(), sweep.matrix[columns].to(sweep.dtype), columns)
+        surprises = (self.log_sums - logits).mul_(self.grad)
         if grads[3] is not None:
             weight = 1 if sweep.weight is None else sweep.weight[columns]
-            grads[3][self.rows, columns] = tile * (self.grad * (sweep.smoothing - 1)) * weight
+            grads[3][self.rows, columns] = surprises * (1 - sweep.smoothing) * weight
         if grads[4] is not None:
-            grads[4][columns] -= (tile * self.grad * self._spread(columns, False)).sum(0)
-        tile.exp_().mul_(self.mass * self.grad)
-        if not sweep.is_soft:
-            self._exchange(tile, columns, self.own_slopes * self.grad, self.mass)
-        return (
-            tile.addcmul_(self._spread(columns), self.grad, value=-1) if sweep.is_spread else tile
-        )
+            grads[4][columns] += (surprises * self._spread(columns, False)).sum(0)
 
 
 def _slices(start: int, stop: int, step: int) -> Iterator[slice]:
