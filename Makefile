@@ -18,7 +18,7 @@ CXX_FILES = $(shell find csrc tests benchmarks -name '*.h' -o -name '*.c' -o -na
 .PHONY: test-opencl test-opencl-full test-fork test-fork-full
 .PHONY: test-tsan test-asan test-quantizers test-inductor test-models test-torchvision test-torchvision-here
 .PHONY: bench bench-toolkit bench-sweep bench-footprint bench-distributed bench-sanitizer
-.PHONY: bench-as-cuda bench-ops bench-fit
+.PHONY: bench-as-cuda bench-ops bench-fit bench-finetune
 
 demo: build
 	$(BIN)/python -m torch_mydev demo
@@ -157,6 +157,10 @@ bench-footprint: build $(INSTALLED)-bench
 
 bench-distributed: build
 	GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 benchmarks/all_reduce.py
+
+# It downloads 700 MB once.
+bench-finetune: build $(INSTALLED)-bench
+	$(BIN)/python benchmarks/finetune.py $(ARGS)
 
 # It also redraws the plots in docs/.
 bench-toolkit: build $(INSTALLED)-bench

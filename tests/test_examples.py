@@ -47,6 +47,18 @@ def test_distilgpt2_fine_tunes_as_on_the_cpu():
     assert on_device == on_cpu
 
 
+@pytest.mark.slow
+def test_the_ode_is_learnt():
+    printed = run([sys.executable, "examples/neural_ode.py"]).stdout
+    assert int(re.search(r"(\d+)%", printed)[1]) < 15
+
+
+@SANITIZED_IS_SLOW
+def test_the_densities_tell_digits_apart():
+    printed = run([sys.executable, "examples/kernel_density.py"]).stdout
+    assert float(re.search(r"([\d.]+)%", printed)[1]) > 97
+
+
 def test_ddp_finds_the_slopes():
     assert torchrun(2, "examples/train_ddp.py").stdout == "slopes: 1.00 2.00 3.00\n"
 
