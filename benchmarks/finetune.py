@@ -138,9 +138,8 @@ def policies() -> None:
             peak, grads = measured(model, loss, policy)
             error, what = float(grads.dist(exact) / exact.norm()), f"{name} under {policy}"
             marks = require(what, error, most_error) + require(what, peak / plain, most_share)
-            print(
-                f"  {what:<50} error {error:6.2%}, peak {peak / plain:.2f} of {plain:.0f} MiB{marks}"
-            )
+            share = f"peak {peak / plain:.2f} of {plain:.0f} MiB"
+            print(f"  {what:<50} error {error:6.2%}, {share}{marks}")
 
 
 def head() -> None:

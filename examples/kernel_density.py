@@ -1,4 +1,4 @@
-"""Classifies digits by a kernel density for each class, with a bandwidth that leave-one-out learns."""
+"""Classifies digits by a kernel density for each class, whose width leave-one-out learns."""
 
 import torch
 from sklearn.datasets import load_digits

@@ -252,6 +252,7 @@ MAGNIFIERS = {
         x.repeat(4, 4) * 2.0 ** (rows(x).repeat(4)[:, None] * 5), (256,)
     ),
     "keys with an offset": lambda x: (x[None, :32] @ (x[None, 32:] + 10).mT / 8).softmax(-1),
+    "powers": lambda x: (x.abs() + 1e-3).pow(-1).log1p() + (x.abs() + 1e-3) ** 0.1 + x**2,
     "rsqrt": lambda x: (x.abs() + 1e-3).rsqrt(),
     "division": lambda x: 1 / (x.abs() + 1e-3) + x / (x.abs() + 1e-3),
 }
@@ -278,3 +279,11 @@ def test_fused_attention_packs_its_values_and_result_alone(device):
         out = F.scaled_dot_product_attention(q, k, v)
     saved = [getattr(out.grad_fn, f"_saved_{name}") for name in ("query", "key", "value")]
     assert_close(saved, [q, k, v.bfloat16().float()], rtol=0, atol=0)
+
+
+def test_a_power_that_does_not_divide_is_quantized(device):
+    x = torch.rand(2048, device=device, requires_grad=True) + 1
+    for exponent, share in ((3, 0.26), (-1, 0.5)):
+        with save_policy({"pow": Quantize()}) as report:
+            (x**exponent + 1).sin()
+        assert report["pow"].bytes_after / report["pow"].bytes_before == pytest.approx(share, 0.01)

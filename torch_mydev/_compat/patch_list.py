@@ -379,8 +379,10 @@ PATCHES = [
         "Files in a dry run",
         "_tools/fit/files.py",
         "Weights are not read, and the run ends before any are saved or replaced.",
-        also=_under("torch", "load save UntypedStorage.from_file Tensor.numpy Tensor.tolist")
-        + ["torch.nn.init._no_grad_trunc_normal_"],
+        also=[
+            *_under("torch", "load save UntypedStorage.from_file Tensor.numpy Tensor.tolist"),
+            "torch.nn.init._no_grad_trunc_normal_",
+        ],
         when=_FIT,
     ),
     Patch(

@@ -25,7 +25,12 @@ _OPS = frozenset(
 # These do too, with the products of queries and keys.
 FUSED_ATTENTION = frozenset(
     f"aten::_scaled_dot_product_{name}"
-    for name in "flash_attention_for_cpu flash_attention efficient_attention cudnn_attention".split()
+    for name in (
+        "flash_attention_for_cpu",
+        "flash_attention",
+        "efficient_attention",
+        "cudnn_attention",
+    )
 )
 _OPS |= FUSED_ATTENTION
 # A loss's logits are whole again at the peak of backward, so packing them seldom saves anything.

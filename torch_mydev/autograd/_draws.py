@@ -16,7 +16,7 @@ class Draw(NamedTuple):
 
 
 class Draws(TorchDispatchMode):
-    """Records a step's draws, or given those, has each come again for the tensor that it was for."""
+    """Records a step's draws, or given those, repeats each for the tensor that it was for."""
 
     supports_higher_order_operators = True
 
@@ -69,7 +69,7 @@ def _is_close(a: Fingerprint | None, b: Fingerprint | None) -> bool:
 
 
 def _distance(a: Any, b: Any) -> float:
-    return sum(abs(x - y) for x, y in zip(a.read(), b.read(), strict=False))  # type: ignore[no-any-return]
+    return sum(abs(x - y) for x, y in zip(a.read(), b.read(), strict=False))
 
 
 class _Source(NamedTuple):

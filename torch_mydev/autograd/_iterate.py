@@ -56,7 +56,7 @@ def scan(
     inverse: Callable[[StateT, Any], StateT] | None = None,
     checkpoints: int | None = None,
 ) -> tuple[StateT, Any]:
-    """Runs `state, y = step(state, x)` for each `x` of `xs`. Gives the last state, and the ys stacked.
+    """Runs `state, y = step(state, x)` for each `x` of `xs`. Gives the last state, and all ys.
 
     It is JAX's scan, with the memory of `iterate`. `xs` is a nest of tensors, which it takes along
     their first dimension, and of other sequences, such as a `range` for the index, or an
@@ -91,8 +91,8 @@ def _length_of(sequences: list[Any], length: int | None) -> int:
         )
         if not is_sequence:
             raise TypeError(
-                f"scan: each part of xs must be a tensor with a dimension, or a sequence, not {one!r}. "
-                "A list or tuple counts as several parts; stack its items"
+                f"scan: each part of xs must be a tensor with a dimension, or a sequence, not "
+                f"{one!r}. A list or tuple counts as several parts; stack its items"
             )
     if length is not None and (not isinstance(length, numbers.Integral) or length < 0):
         raise ValueError(f"scan: length must be an integer of 0 or more, not {length!r}")

@@ -168,9 +168,10 @@ class Loop:
         if difference := self._difference(self.steps[index], again, past.drifts):
             past.check()
             raise RuntimeError(
-                f"{self.given.name}: step {index} {difference} when it ran again in backward. It must depend "
-                "only on its state, its tensors and torch's generators: make a counter part of x, "
-                "draw random numbers with torch, and call eval() or train() only after backward"
+                f"{self.given.name}: step {index} {difference} when it ran again in backward. It "
+                "must depend only on its state, its tensors and torch's generators: make a counter "
+                "part of x, draw random numbers with torch, and call eval() or train() only after "
+                "backward"
             )
         return saves
 

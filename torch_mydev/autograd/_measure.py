@@ -10,7 +10,8 @@ import torch
 
 from torch_mydev._toolkit.tables import table
 from torch_mydev.autograd._policies import Policy
-from torch_mydev.autograd._save_policy import Report, policy_for_one_label
+from torch_mydev.autograd._report import Report
+from torch_mydev.autograd._save_policy import policy_for_one_label
 
 _ALL = "all"
 

@@ -57,7 +57,8 @@ def _target(key: object) -> tuple[object, str]:
     name, module = getattr(key, "__name__", ""), getattr(key, "__module__", None) or "torch"
     if not inspect.isroutine(key):
         raise TypeError(
-            f"save_policy: a key must be an op's name, a function, a Function, a module, its class or a pattern for its name, not {key!r}"
+            f"save_policy: a key must be an op's name, a function, a Function, a module, its "
+            f"class or a pattern for its name, not {key!r}"
         )
     if module.partition(".")[0] == "torch" and name in _aten_names():
         return _named(name)

@@ -128,9 +128,9 @@ class Inversion:
                 allowed = torch.finfo(x.dtype).eps ** (1 / 3) * size
             if not error <= allowed:
                 raise RuntimeError(
-                    f"{self.loop.given.name}: inverse did not get back to x: it is off by {error:.3g}, where "
-                    f"{allowed:.3g} is allowed, so the gradients are wrong. It must undo step, "
-                    "and do so stably; otherwise use checkpoints."
+                    f"{self.loop.given.name}: inverse did not get back to x: it is off by "
+                    f"{error:.3g}, where {allowed:.3g} is allowed, so the gradients are wrong. It "
+                    "must undo step, and do so stably; otherwise use checkpoints."
                 )
 
 

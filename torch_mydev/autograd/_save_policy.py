@@ -1,61 +1,26 @@
 """Different saved-tensor hooks for different ops. docs/save-policy.md is the guide."""
 
 import contextlib
-import functools
 import itertools
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd import _get_sequence_nr
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from torch_mydev._distributed import replica_threads
 from torch_mydev._toolkit.autocast import no_autocast
-from torch_mydev._toolkit.tables import table
 from torch_mydev.autograd import _op_stack
-from torch_mydev.autograd._delicate import (
-    FUSED_ATTENTION,
-    LOGITS,
-    NEED_SMALL_VALUES,
-    SAVES_EARLY,
-    is_delicate,
-    is_in_norm,
-    is_infinite_norm,
-    running_node,
-)
+from torch_mydev.autograd._delicate import SAVES_EARLY
+from torch_mydev.autograd._holdings import Holdings, Unpack, checked_for_writes, is_plain
 from torch_mydev.autograd._layout import Layout
 from torch_mydev.autograd._op_keys import OpKeys, surroundings
-from torch_mydev.autograd._policies import Cast, Packed, Policy
-from torch_mydev.autograd._saturation import with_care
+from torch_mydev.autograd._policies import Policy
+from torch_mydev.autograd._report import Report, Row
+from torch_mydev.autograd._rounding import Rounding
 from torch_mydev.autograd._uncompiled import never_compiled
 from torch_mydev.autograd._weights import is_weight
-
-Unpack = Callable[[], torch.Tensor]
-_BFLOAT16 = Cast(torch.bfloat16)
-
-
-@dataclass
-class Row:
-    tensors: int = 0
-    bytes_before: int = 0
-    bytes_after: int = 0
-
-
-class Report(dict[str, Row]):
-    """For each op, the tensors that it saved and their bytes on the device, before and after."""
-
-    def __str__(self) -> str:
-        rows = sorted(self.items(), key=lambda item: -item[1].bytes_before)
-        rows.append(
-            ("total", Row(*(sum(vars(row)[key] for row in self.values()) for key in vars(Row()))))
-        )
-        cells = [(name, *(f"{n:,}" for n in vars(row).values())) for name, row in rows]
-        return table(("op", "tensors", "bytes before", "bytes after"), cells)
 
 
 @contextlib.contextmanager
@@ -66,8 +31,9 @@ def save_policy(
     """A context in which what each op saves for backward is packed by that op's policy.
 
     A key is an op's name, a function, an autograd Function, a module, a class of modules, or a
-    pattern for their names. It matches the op that saves and the calls around it; the innermost match
-    wins. None keeps a tensor as it is. The context gives a report, which it fills as tensors are saved.
+    pattern for their names. It matches the op that saves and the calls around it; the innermost
+    match wins. None keeps a tensor as it is. The context gives a report, which it fills as tensors
+    are saved.
     """
     with policy_for_one_label(policies, default, None) as report:
         yield report
@@ -115,7 +81,7 @@ def policy_for_states() -> tuple[Callable[[torch.Tensor], Unpack], bool]:
 
     def store(tensor: torch.Tensor) -> Unpack:
         if (
-            not _is_plain(tensor)
+            not is_plain(tensor)
             or (layout := Layout(tensor)).overlaps
             or context.only not in (None, label)
         ):
@@ -188,18 +154,19 @@ class _Context:
         self.only: str | None = outer.only if outer else None
         # What the thread that started this one is in.
         self.around: list[object] = outer.around if outer else []
-        self.shared: weakref.WeakValueDictionary[object, _Shared] = (
-            outer.shared if outer and outer.thread == self.thread else weakref.WeakValueDictionary()
+        is_nested = outer is not None and outer.thread == self.thread
+        self.holdings: Holdings = Holdings(
+            outer.holdings if outer and is_nested else None, foreign, self._count
         )
         self.with_python = any(not isinstance(t, str) for c in self.chain for t in c.keys.by_target)
-        self.undecided: list[_Undecided] = []
+        self.rounding = Rounding(self.holdings)
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self.outer is None or self.outer.thread != self.thread:
                 stack.enter_context(self.op_stack.watching())
-            stack.callback(self.undecided.clear)
+            stack.callback(self.rounding.finish)
             with torch.autograd.graph.saved_tensors_hooks(self.pack, _unpack):
                 yield
 
@@ -217,131 +184,23 @@ class _Context:
         default = next((c.default for c in chain if c.default is not None), None)
         return ops[0].removeprefix("aten::") if ops else "(no op)", default, True
 
-    def _needs_small_values(self, tensor: torch.Tensor, ops: list[str]) -> bool:
-        if ops and ops[-1].removesuffix("_") in NEED_SMALL_VALUES:
-            return True
-        return self._held(tensor, _BFLOAT16) is not None
-
-    def _held(self, tensor: torch.Tensor, policy: Policy | None) -> "_Shared | None":
-        if not _is_plain(tensor) or not (layout := Layout(tensor)).is_dense:
-            return None
-        return self.shared.get(_key(tensor, layout, policy))
-
     @never_compiled
     def pack(self, tensor: torch.Tensor) -> Unpack:
         ops = self.op_stack.names()
         label, policy, is_default = self._choose(ops)
         policy = policy if self.only in (None, label) else None
+        self.rounding.settle_powers(tensor)
         if policy is not None and not policy._is_built_in:
             packed = policy._pack(tensor.detach())
             assert packed is not None
             self._count(label, tensor, packed.nbytes)
-            return _checked(packed.unpack, tensor)
+            return checked_for_writes(packed.unpack, tensor)
         if (ops and ops[-1] in SAVES_EARLY) or is_weight(tensor, ops):
-            return self._kept(tensor)
-        if policy is not None and policy._is_lossy:
-            if not FUSED_ATTENTION.isdisjoint(ops) and policy._rounds:
-                return self._pack_for_attention(tensor, label, policy)
-            if policy._rounds and policy._swamps_small_values and "aten::pow" in ops:
-                policy = _BFLOAT16  # A power may divide, but most do not, and some are large.
-            # Only the key of an op asks for logits.
-            is_logits = not LOGITS.isdisjoint(ops) and not any(
-                c.keys.find(op) for c in self.chain for op in ops
-            )
-            if is_logits or is_delicate(tensor, ops, policy._swamps_small_values):
-                self._make_exact(tensor, policy)
-                return self._pack_by(tensor, label, None, is_delicate=True)
-            if self._is_exact(tensor):
-                policy = None
-            elif is_in_norm(ops):
-                return self._pack_for_norm(tensor, label, policy)
-            elif (
-                policy._swamps_small_values and is_default and self._needs_small_values(tensor, ops)
-            ):
-                policy = _BFLOAT16
-        return self._pack_by(tensor, label, policy)
-
-    def _is_exact(self, tensor: torch.Tensor) -> bool:
-        """Whether an op that would magnify its error holds it, so that a packed copy only adds."""
-        shared = self._held(tensor, None)
-        return shared is not None and shared.is_delicate
-
-    def _make_exact(self, tensor: torch.Tensor, policy: Policy) -> None:
-        """The op that made a spared tensor gets it whole too, since their slopes may cancel.
-
-        A sigmoid's does with that of binary_cross_entropy, and a softmax's with that of log.
-        """
-        for shared in filter(None, (self._held(tensor, one) for one in (policy, _BFLOAT16))):
-            if shared.packed is not None:
-                flat = functools.partial(Layout(tensor).flat, tensor.detach())
-                shared.packed = Packed(flat, tensor.nbytes)
-
-    def _pack_for_attention(self, tensor: torch.Tensor, label: str, policy: Policy) -> Unpack:
-        """Only the values and the result may be rounded, and the result tells which those are."""
-        policy = _BFLOAT16 if policy._swamps_small_values else policy
-        if (node := running_node(tensor)) is None:
-            self._make_exact(tensor, policy)
-            self.undecided.append(_Undecided(tensor))
-            return self.undecided[-1]
-        values = node._raw_saved_value.data
-        waiting, self.undecided[:] = (
-            [w for w in self.undecided if w.next_node == _get_sequence_nr()],
-            [],
-        )
-        for one in sorted(waiting, key=lambda one: one is values):
-            saved = one.unpack()
-            # Those that share their memory with the queries would stay all the same.
-            is_own = (
-                one is values
-                and saved.untyped_storage().nbytes() == saved.nbytes
-                and not self._is_exact(saved)
-            )
-            one.unpack = self._pack_by(saved, label, policy if is_own else None, not is_own)
-        return self._pack_by(tensor, label, policy)
-
-    def _pack_for_norm(self, tensor: torch.Tensor, label: str, policy: Policy) -> Unpack:
-        """A norm's inputs wait for its result, which tells whether they may be rounded."""
-        is_infinite = is_infinite_norm(tensor)
-        if is_infinite is None:
-            self.undecided.append(_Undecided(tensor))
-            return self.undecided[-1]
-        chosen = None if is_infinite else policy
-        while self.undecided:
-            waiting = self.undecided.pop(0)
-            if waiting.next_node == _get_sequence_nr():  # Otherwise its own norm raised.
-                waiting.unpack = self._pack_by(waiting.unpack(), label, chosen)
-        return self._pack_by(tensor, label, chosen)
-
-    def _pack_by(
-        self, tensor: torch.Tensor, label: str, policy: Policy | None, is_delicate: bool = False
-    ) -> Unpack:
-        if not _is_plain(tensor) or (layout := Layout(tensor)).overlaps:
-            return self._kept(tensor)
-
-        key = _key(tensor, layout, policy)
-        shared = self.shared.get(key)
-        if shared is None:
-            with torch.no_grad(), no_autocast(tensor):
-                shared = self.shared[key] = _Shared(
-                    with_care(policy, tensor)._pack(layout.flat(tensor.detach()))
-                    if policy
-                    else None
-                )
-            self._count(label, tensor, shared.packed.nbytes if shared.packed else tensor.nbytes)
-
-        shared.is_delicate |= is_delicate
-        if shared.packed is None:
-            kept = self._kept(tensor)
-            # The entry lives while the save does, so that the report counts the tensor once.
-            return functools.partial(lambda entry: kept(), shared)
-        return _checked(lambda: layout.restored(shared.unpack()), tensor)
-
-    def _kept(self, tensor: torch.Tensor) -> Unpack:
-        if self.foreign:
-            packed, unpack = self.foreign[0](tensor), self.foreign[1]
-            return lambda: unpack(packed)
-        kept = tensor.detach()  # A saved output would otherwise keep its own node alive.
-        return _checked(lambda: kept, tensor)
+            return self.holdings.kept(tensor)
+        if policy is None or not policy._is_lossy:
+            return self.holdings.add(tensor, label, policy)
+        named = [op for op in ops if any(context.keys.find(op) for context in self.chain)]
+        return self.rounding.pack(tensor, ops, label, policy, named, is_default)
 
     def _count(self, label: str, tensor: torch.Tensor, after: int) -> None:
         before = tensor.numel() * tensor.itemsize
@@ -351,59 +210,3 @@ class _Context:
                 row.tensors += 1
                 row.bytes_before += before
                 row.bytes_after += after
-
-
-class _Undecided:
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.unpack: Unpack = lambda: tensor
-        self.next_node = _get_sequence_nr()
-
-    def __call__(self) -> torch.Tensor:
-        return self.unpack()
-
-
-@dataclass(eq=False)
-class _Shared:
-    packed: Packed | None
-    is_delicate: bool = False
-
-    def unpack(self) -> torch.Tensor:
-        assert self.packed is not None
-        return self.packed.unpack()
-
-
-def _key(tensor: torch.Tensor, layout: Layout, policy: Policy | None) -> object:
-    storage = StorageWeakRef(tensor.untyped_storage())
-    return storage, tensor.storage_offset(), layout.key, tensor.dtype, tensor._version, policy
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return (
-        type(tensor) is torch.Tensor
-        and tensor.layout == torch.strided
-        and not (tensor.is_nested or tensor.is_meta or tensor.is_conj() or tensor.is_neg())
-        and tensor.dim() > 0
-        and tensor.numel() > 0
-    )
-
-
-def _checked(unpack: Unpack, tensor: torch.Tensor) -> Unpack:
-    """Brings back autograd's check for in-place changes, which it skips under hooks."""
-    # This shares the tensor's version counter, and none of its memory.
-    witness, version = tensor.detach(), tensor._version
-    if (
-        type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
-        and not tensor.is_nested
-    ):
-        witness.data = tensor.new_empty(0)
-
-    def checked() -> torch.Tensor:
-        if witness._version != version:
-            raise RuntimeError(
-                "one of the variables needed for gradient computation has been modified by an "
-                f"inplace operation: it is at version {witness._version}; expected {version}"
-            )
-        return unpack()
-
-    return checked

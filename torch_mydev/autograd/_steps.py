@@ -33,7 +33,7 @@ class Tree(NamedTuple):
 
 
 class Steps:
-    """`call(is_step, state, index)` calls the step or its inverse, and gives a state and an output."""
+    """`call(is_step, state, index)` runs the step or its inverse, for a state and an output."""
 
     def __init__(
         self,

@@ -52,7 +52,7 @@ class Variables:
 
     @contextlib.contextmanager
     def collecting_nothing(self) -> Iterator[None]:
-        """Drops, at its end, what a step that runs again has appended. In forward, none is known."""
+        """Drops, at its end, what a step that runs again has appended. Forward knows of none."""
         lengths = list(map(len, self._collections))
         try:
             yield

@@ -83,7 +83,8 @@ class _Logits(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.float and args[0].computed is None:
-            return cls(*args[0].layer, args[0].autocast, True)
+            hidden, weight, bias = args[0].layer
+            return cls(hidden, weight, bias, args[0].autocast, True)
         if func not in _NEED_NO_VALUES:
             args, kwargs = tree_map_only(cls, cls.compute, (args, kwargs))
         with torch._C.DisableTorchFunctionSubclass():
@@ -116,8 +117,8 @@ def _loss(
     if not isinstance(logits, _Logits) or logits.computed is not None:
         from transformers.loss.loss_utils import ForCausalLMLoss
 
-        options = num_items_in_batch, ignore_index, shift_labels
-        return ForCausalLMLoss(logits.contiguous(), labels, vocab_size, *options, **more)  # type: ignore[no-any-return]
+        options: Any = num_items_in_batch, ignore_index, shift_labels
+        return ForCausalLMLoss(logits.contiguous(), labels, vocab_size, *options, **more)
     hidden, weight, bias = logits.layer
     if shift_labels is None:
         shift_labels = F.pad(labels[..., 1:], (0, 1), value=ignore_index)

@@ -154,7 +154,7 @@ def _check_extras(
     """Gives those of the two that are tensors."""
     if not isinstance(scale, numbers.Real | Tensor):
         raise TypeError(f"{op}: scale must be a number or a tensor, not {type(scale).__name__}")
-    if not isinstance(scale, Tensor) and not -math.inf < scale < math.inf:
+    if not isinstance(scale, Tensor) and not -math.inf < scale < math.inf:  # type: ignore[operator]
         raise ValueError(f"{op}: scale must be finite, not {scale}")
     if mask is not None and not (
         isinstance(mask, Tensor) and (mask.is_floating_point() or mask.dtype == torch.bool)
@@ -169,7 +169,8 @@ def _check_extras(
         height, width = (1, 1, *tensor.shape)[-2:]
         if (height != 1 and height != rows) or (width != 1 and width != columns):
             raise ValueError(
-                f"{op}: {name} of shape {list(tensor.shape)} does not broadcast to [..., {rows}, {columns}]"
+                f"{op}: {name} of shape {list(tensor.shape)} does not broadcast to "
+                f"[..., {rows}, {columns}]"
             )
         extras[name] = tensor
     return extras

@@ -1,8 +1,8 @@
 """The losses of a linear layer's rows and their gradients, a small tile of the logits at a time.
 
 A pass over the classes, like flash attention's over keys, gives each row's loss and its gradient.
-The other gradients need the finished log-sum-exps, so the exponentials of a group of rows wait for a
-second pass. If there are no more rows than features, they wait where the matrix's gradient will be.
+The other gradients need the finished log-sum-exps, so the exponentials of a group of rows wait for
+a second pass. With no more rows than features, they wait where the matrix's gradient will be.
 """
 
 import math
@@ -211,7 +211,7 @@ class _Block:
         losses = mass * self.log_sums - spread_logits if sweep.is_spread else 0
         self.grad = grad.expand(len(sweep.input))[self.rows, None]
         if not sweep.is_soft:
-            share = 1 if sweep.weight is None else sweep.weight[self.classes].to(sweep.wide)
+            share: Any = 1 if sweep.weight is None else sweep.weight[self.classes].to(sweep.wide)
             share, surprise = (
                 share * (1 - sweep.smoothing),
                 (others - own).logaddexp(self.own_slopes),
@@ -251,7 +251,7 @@ class _Block:
         if grads[1] is not None:
             terms, classes = self.x() * slopes, self.classes[:, 0]
             if grads[1].dtype != terms.dtype:
-                # Half precision can't sum a class's rows one by one, so its first row gets them all.
+                # Half precision can't sum a class's rows one by one, so its first gets them all.
                 firsts = (self.classes == classes).byte().argmax(1)
                 terms = torch.zeros_like(terms).index_add_(0, firsts, terms).to(grads[1].dtype)
             grads[1].index_add_(0, classes, terms)
