@@ -55,8 +55,8 @@ class Call(NamedTuple):
         return added, hidden
 
     def scores(self, tile: Tile, distances: Tensor) -> Tensor:
-        """It overwrites the distances."""
-        scores = (distances.square_() if self.squared else distances).mul_(self.factor(tile))
+        factor = self.factor(tile)
+        scores = distances.square().mul_(factor) if self.squared else distances * factor
         added, hidden = self.terms(tile)
         scores = scores if added is None else scores.add_(added)
         return scores if hidden is None else scores.masked_fill_(hidden, -math.inf)
@@ -146,7 +146,7 @@ def _cdist_softmax_backward(
         for tile in distances.tiles():
             values, method = distances.compute(tile)
             probabilities, given_grad = (
-                call.probabilities(call.scores(tile, values.clone())),
+                call.probabilities(call.scores(tile, values)),
                 grad[tile].to(a.dtype),
             )
             if wanted[2]:
@@ -169,13 +169,14 @@ def _cdist_softmax_backward(
                     tile, method, values, slopes.mul_(values) if squared else slopes
                 )
             del values, probabilities, slopes
-    return *distances.gradients, grad_v, grad_scales, grad_masks.to(call.masks if wanted[4] else a)
+    grad_a, grad_b = distances.gradients
+    return grad_a, grad_b, grad_v, grad_scales, grad_masks.to(call.masks if wanted[4] else a)
 
 
 def _grad_of_scores(
     call: Call, tile: Tile, probabilities: Tensor, grad: Tensor, indices: Tensor
 ) -> Tensor:
-    """It overwrites the probabilities."""
+    """It may overwrite the probabilities."""
     if call.form == "logsumexp":
         return probabilities.mul_(grad)
     if call.form == "softmax_topk":
@@ -183,15 +184,9 @@ def _grad_of_scores(
         return probabilities.mul_(-products.sum(2, keepdim=True)).scatter_add_(
             2, indices[tile], products
         )
-    is_mixed = call.form == "softmax_matmul"
-    products = (
-        torch.bmm(grad, call.v[tile[0]].mT).mul_(probabilities)
-        if is_mixed
-        else grad * probabilities
-    )
-    return torch.addcmul(
-        products, probabilities, products.sum(2, keepdim=True), value=-1, out=probabilities
-    )
+    if call.form == "softmax_matmul":
+        grad = torch.bmm(grad, call.v[tile[0]].mT)
+    return torch._softmax_backward_data(grad, probabilities, 2, probabilities.dtype)
 
 
 def _fake_backward(*arguments: Any) -> tuple[Tensor, ...]:

@@ -53,6 +53,8 @@ class Sweep:
         has_room = self.wanted[1] or self.dtype != self.wide
         least, most = _ON_GPU if self.input.is_cuda else _ON_CPU
         size = min(max(self.input.numel() // 2, self.matrix.numel() // 32 * has_room, least), most)
+        if self.group < self.count and self.dtype == self.wide and not self.is_spread:
+            size = 4 * most  # A tile is then made where it waits, and costs nothing.
         size = max(1, min(size, (self.chunk or self.count) * self.classes // 4))
         self.height = _evenly(self.group, math.isqrt(2 * size))
         self.width = min(size // self.height or 1, _WIDEST)
