@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from torch_mydev.ops import _split_grad
-from torch_mydev.ops._causal_loss import fuse_causal_loss
+from torch_mydev.ops._causal_loss import Head, fuse_causal_loss
 from torch_mydev.ops._split_grad import GradFn
 
 __all__ = ["SplitGradConv2d", "fuse_causal_loss", "split_grad"]
@@ -116,6 +116,7 @@ _CONVERSIONS: dict[type, type] = {
     nn.ConvTranspose2d: _SplitGradConvTranspose2d,
     nn.ConvTranspose3d: _SplitGradConvTranspose3d,
     nn.Linear: _SplitGradLinear,
+    Head: _SplitGradLinear,
 }
 
 

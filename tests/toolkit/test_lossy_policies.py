@@ -251,8 +251,11 @@ MAGNIFIERS = {
     "rows of all sizes": lambda x: F.layer_norm(
         x.repeat(4, 4) * 2.0 ** (rows(x).repeat(4)[:, None] * 5), (256,)
     ),
-    "keys with an offset": lambda x: (x[None, :32] @ (x[None, 32:] + 10).mT / 8).softmax(-1),
+    "keys with an offset": lambda x: (x[None, :32] @ (x[None, 32:] + 100).mT / 8).softmax(-1),
     "powers": lambda x: (x.abs() + 1e-3).pow(-1).log1p() + (x.abs() + 1e-3) ** 0.1 + x**2,
+    "fused keys with an offset": lambda x: F.scaled_dot_product_attention(
+        x[None, None, :32], x.detach()[None, None, 32:64] + 100, x[None, None, 64:] * 1
+    ),
     "rsqrt": lambda x: (x.abs() + 1e-3).rsqrt(),
     "division": lambda x: 1 / (x.abs() + 1e-3) + x / (x.abs() + 1e-3),
 }

@@ -76,7 +76,10 @@ def test_an_inverse_meets_dropout_in_another_order(device, is_functional):
     blocks = nn.ModuleList(nn.ModuleList([part(), part()]) for _ in range(4)).to(device)
 
     def half(block, i, x):
-        return F.dropout(block[0][0](x), 0.3) if is_functional else block[i](x)
+        if not is_functional:
+            return block[i](x)
+        y = F.dropout(block[0][0](x), 0.3)
+        return y * torch.bernoulli(torch.full_like(y, 0.7))
 
     def step(state, block):
         a = state[0] + half(block, 0, state[1])

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from support.memory import peak_bytes
 from torch_mydev.autograd import Cast, Quantize, measure_policy
@@ -62,10 +63,40 @@ def test_under_peft_it_holds_no_logits(dtype):
     assert_close(results[0].loss, expected, rtol=1e-4, atol=0)
 
 
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        Twice.apply,
+        lambda logits: checkpoint(torch.sin, logits, use_reentrant=True),
+        lambda logits: checkpoint(torch.sin, logits, use_reentrant=False),
+        lambda logits: logits.float().mul_(2),
+    ],
+)
+def test_every_use_of_the_logits_has_its_gradient(use):
+    options = peft.LoraConfig(modules_to_save=["lm_head"])
+    model, grads = peft.get_peft_model(tiny("llama"), options), []
+    ids = torch.randint(50, (2, 9), device="mydev")
+    for one in (model, fuse_causal_loss(copy.deepcopy(model))):
+        result = one(input_ids=ids, labels=ids)
+        (result.loss + use(result.logits).square().sum()).backward()
+        grads.append([p.grad for p in one.parameters() if p.requires_grad])
+    assert_close(*grads)
+
+
 def test_logits_are_refused_once_the_head_has_changed():
     model, ids = fuse_causal_loss(tiny("gpt2")), torch.zeros(1, 2, dtype=torch.long, device="mydev")
     logits = model(ids).logits
-    torch.nn.init.zeros_(model.lm_head.weight)
+    model.lm_head.weight.data.zero_()
     assert logits.shape == (1, 2, 50)
     with pytest.raises(RuntimeError, match="before the optimizer's step"):
         logits.argmax()

@@ -36,7 +36,8 @@ class Draws(TorchDispatchMode):
             return op(*args, **kwargs)
         first = args[0] if args and isinstance(args[0], Tensor) else None
         # What a draw fills has no values yet, and was mostly made like the subject.
-        if first is not None and first.is_floating_point() and not op._schema.is_mutable:
+        is_data = not op._schema.is_mutable and op._schema.name != "aten::bernoulli"
+        if first is not None and first.is_floating_point() and is_data:
             self._subject = first
         if torch.Tag.nondeterministic_seeded in op.tags:
             device = kwargs.get("device") or (

@@ -51,7 +51,8 @@ def measure_policy(
         with _left_as_found(model), torch.enable_grad():
             with context as report:
                 value = loss()
-            value.backward()  # A reentrant checkpoint allows no other way.
+            with _leaving_others(value, parameters):
+                value.backward()  # A reentrant checkpoint allows no other way.
             return [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters], report
 
     def cost(label: str | None) -> tuple[Cost, Report]:
@@ -64,6 +65,26 @@ def measure_policy(
     labels = [label for label, row in report.items() if row.bytes_after != row.bytes_before]
     costs = {label: cost(label)[0] for label in labels}
     return Costs([*sorted(costs.items(), key=lambda item: -item[1].bytes_saved), (_ALL, whole)])
+
+
+@contextlib.contextmanager
+def _leaving_others(loss: torch.Tensor, parameters: list[Any]) -> Iterator[None]:
+    """The gradients of the loss's other leaves stay as they are."""
+    nodes: list[Any] = [loss.grad_fn]
+    seen: set[Any] = {None}
+    while nodes:
+        if (node := nodes.pop()) not in seen:
+            seen.add(node)
+            nodes += (source for source, _ in node.next_functions)
+    others = {node.variable for node in seen if hasattr(node, "variable")} - set(parameters)
+    grads = {leaf: leaf.grad for leaf in others}
+    for leaf in others:
+        leaf.grad = None
+    try:
+        yield
+    finally:
+        for leaf, grad in grads.items():
+            leaf.grad = grad
 
 
 def _norm(tensors: list[torch.Tensor]) -> float:

@@ -7,6 +7,7 @@ import torch
 from torch.autograd import _get_sequence_nr
 
 from torch_mydev.autograd import _delicate
+from torch_mydev.autograd._attention import centred, has_an_offset, summing_to_one
 from torch_mydev.autograd._holdings import Holdings, Unpack, checked_for_writes
 from torch_mydev.autograd._layout import Layout
 from torch_mydev.autograd._policies import Cast, Packed, Policy
@@ -48,7 +49,8 @@ class Rounding:
     ) -> Unpack:
         """`named` are those of `ops` that are keys."""
         is_coarse = policy._swamps_small_values
-        if policy._rounds and not _delicate.FUSED_ATTENTION.isdisjoint(ops):
+        # Cast(bfloat16) never makes the host wait, and telling whether that is safe would.
+        if policy._rounds and policy != _BFLOAT16 and not _delicate.FUSED_ATTENTION.isdisjoint(ops):
             return self._pack_for_attention(tensor, label, _BFLOAT16 if is_coarse else policy)
         if (
             policy._rounds
@@ -71,7 +73,11 @@ class Rounding:
         is_asked_for = not is_default and (not policy._rounds or (bool(ops) and ops[-1] in named))
         if is_coarse and not is_asked_for and self._needs_small_values(tensor, ops):
             policy = _BFLOAT16
-        return self._holdings.add(tensor, label, policy)
+        if policy._rounds and ops[-1:] in (["aten::bmm"], ["aten::baddbmm"]):
+            is_new = self._holdings.find(tensor, policy) is None
+            policy = centred(policy, tensor) if is_new else policy
+        unpack = self._holdings.add(tensor, label, policy)
+        return summing_to_one(unpack, tensor) if policy._rounds else unpack
 
     def settle_powers(self, later: torch.Tensor | None) -> None:
         """A power shows its exponent only to what is computed from it. One under 1 divides."""
@@ -126,13 +132,14 @@ class Rounding:
         if (node := _delicate.running_node(tensor)) is None:
             self._make_exact(tensor, policy)
             return self._wait(tensor, label, policy)
-        values = node._raw_saved_value.data
+        values, keys = node._raw_saved_value.data, node._raw_saved_key.data
+        is_safe = isinstance(keys, _Undecided) and not has_an_offset(keys.tensor)
         for one in sorted(self._take_inputs(), key=lambda one: one is values):
             # Values that share their memory with the queries would stay all the same.
             is_apart = one is values and one.tensor.untyped_storage().nbytes() == one.tensor.nbytes
-            is_rounded = is_apart and not self._is_exact(one.tensor)
+            is_rounded = is_safe and is_apart and not self._is_exact(one.tensor)
             one.decide(self._holdings, policy if is_rounded else None, not is_rounded)
-        return self._holdings.add(tensor, label, policy)
+        return self._holdings.add(tensor, label, policy if is_safe else None, not is_safe)
 
     def _pack_for_norm(self, tensor: torch.Tensor, label: str, policy: Policy) -> Unpack:
         """A norm's inputs wait for its result, which tells whether they may be rounded."""

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torch_mydev.autograd._policies import Packed, Policy
+from torch_mydev.autograd._policies import Cast, Packed, Policy, Quantize
 
 _Function = Callable[[Tensor], Tensor]
 
@@ -21,7 +21,11 @@ def with_care(policy: Policy, tensor: Tensor) -> Policy:
     """The policy for that tensor, whichever op saves it."""
     node = (tensor if tensor._base is None else tensor._base).grad_fn
     is_curve = node is not None and node.name() in _CURVES and tensor.is_floating_point()
-    return _Preimage(policy, node.name()) if node and is_curve and policy._rounds else policy
+    return (
+        _Preimage(policy, node.name())
+        if node and is_curve and isinstance(policy, Cast | Quantize)
+        else policy
+    )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """A user's step, as a function from one list of tensors to the next."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,6 +23,11 @@ class Tree(NamedTuple):
             isinstance(value, tuple) and type(value) is not tuple and not hasattr(value, "_make")
         )
         leaves, spec = tree_flatten(tuple(value) if is_own_tuple else value)  # type: ignore[arg-type]
+        for kind in (type(leaf) for leaf in leaves if dataclasses.is_dataclass(leaf)):
+            raise TypeError(
+                f"a loop can't see the tensors in a {kind.__name__}; call "
+                f"torch.export.register_dataclass({kind.__name__}) first"
+            )
         tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
         others = [... if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
         return Tree((spec, type(value) if is_own_tuple else None), others), tensors
@@ -74,7 +80,8 @@ class Steps:
         tree, tensors = Tree.of(_in_order_of(before.filled(self.start), result))
         if len(tensors) != len(self.start):
             raise TypeError(
-                f"{self.name}: {role} must return {len(self.start)} tensor(s), as the state has"
+                f"{self.name}: {role} must return {len(self.start)} tensor(s), as the state has. "
+                "What is to become a tensor must start as one"
             )
         # A step may return a plain tuple for a named one.
         is_flat = len(tree.leaves) == len(before.leaves) == len(tensors)

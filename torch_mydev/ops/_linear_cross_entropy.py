@@ -51,6 +51,8 @@ def linear_cross_entropy(
     chunk = getattr(options, "batch_chunk_size", None) or 0
     rest = weight, reduction, ignored, label_smoothing, lowered, chunk
     function = loss_op if linear_weight.dim() == 2 else _with_more_dimensions
+    if not chunk and linear_weight.shape[:-1].numel() <= input.shape[1]:
+        function = formula  # Its logits are no larger than the input.
     loss: torch.Tensor = function(input, linear_weight, linear_bias, target, *rest)
     return loss if batched or reduction != "none" else loss[0]
 
