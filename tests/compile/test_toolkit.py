@@ -14,6 +14,9 @@ CALLS = {
     "cdist_softmax": lambda a, b: ops.cdist_softmax(a, b, 1, -2),
     "cdist_softmax_matmul": lambda a, b: ops.cdist_softmax_matmul(a, b, b.sin()),
     "cdist_softmax_topk": lambda a, b: ops.cdist_softmax_topk(a, b, 2, scale=0.5),
+    "cdist_logsumexp": lambda a, b: ops.cdist_logsumexp(
+        a, b, scale=b[0, 0], mask=b[:, 1], is_causal=True
+    ),
     "linear_cross_entropy": lambda a, b: ops.linear_cross_entropy(
         a, b, a.argmax(1), linear_bias=b[:, 0]
     ),
@@ -52,7 +55,8 @@ def test_each_op_passes_opcheck(name, device):
     (forward, arguments), *backward = recorder.calls
     if name.startswith("linear_cross_entropy"):  # Under autograd, its op calls the sweep.
         forward = torch.ops.torch_mydev.linear_cross_entropy.default
-        arguments, backward = (*arguments[:5], *arguments[7:]), recorder.calls
+        reduction = "none" if name.endswith("rows") else "mean"
+        arguments, backward = (*arguments[:5], reduction, *arguments[7:]), recorder.calls
 
     def leaves(arguments, with_grad):
         return tree_map_only(

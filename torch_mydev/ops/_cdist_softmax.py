@@ -99,7 +99,7 @@ class _Folding:
         own = torch.broadcast_shapes((1,) * len(batch), *(t.shape[:-2] for t in bank))
         self.own, self.count = own, math.prod(own)
         self.order = sorted(range(len(batch)), key=lambda dim: bool(own[dim] == 1))
-        self.sharing = math.prod(size for size, one in zip(batch, own, strict=True) if one == 1)
+        self.sharing = math.prod([size for size, one in zip(batch, own, strict=True) if one == 1])
 
     def of_bank(self, tensor: Tensor) -> Tensor:
         return tensor.expand(*self.own, -1, -1).reshape(self.count, *tensor.shape[-2:])
