@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-LENGTH, HEADS = 512, 2
+LENGTH, HEADS = 640, 2
 SCORES = HEADS * LENGTH * LENGTH
 
 

@@ -5,6 +5,7 @@ import json
 import math
 import resource
 import struct
+from collections import Counter
 from functools import partial
 
 import pytest
@@ -24,7 +25,8 @@ def large(*shape, **options):
 def guesses():
     """How many values have been read, and the ops whose sizes were guessed."""
     found = _C.read_ledger()[2]
-    return sum(g[3] for g in found if not g[0]), {g[1]: g[3] for g in found if g[0]}
+    counts = sum((Counter({op: count}) for _, op, _, count in found), Counter())
+    return counts.pop("", 0), counts
 
 
 @pytest.fixture(autouse=True)
