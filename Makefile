@@ -31,7 +31,7 @@ test: build $(INSTALLED)-test
 test-long: build $(INSTALLED)-test
 	OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -m slow -n 2 tests/test_examples.py \
 	    tests/driver/test_loader.py tests/porting/test_check_driver.py tests/toolkit/test_op_stack.py \
-	    tests/fit/test_command.py tests/fit/test_dry_run.py $(ARGS)
+	    tests/fit/test_command.py tests/fit/test_dry_run.py tests/toolkit/test_transformers.py $(ARGS)
 
 # The reports' pages, in a browser. It needs chromium and chromedriver.
 test-page: build $(INSTALLED)-test

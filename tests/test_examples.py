@@ -53,7 +53,7 @@ def test_the_ode_is_learnt():
     assert int(re.search(r"(\d+)%", printed)[1]) < 15
 
 
-@SANITIZED_IS_SLOW
+@pytest.mark.slow
 def test_the_densities_tell_digits_apart():
     printed = run([sys.executable, "examples/kernel_density.py"]).stdout
     assert float(re.search(r"([\d.]+)%", printed)[1]) > 97

@@ -16,7 +16,7 @@ CALLS = {
     "cdist_softmax_topk": lambda a, b: ops.cdist_softmax_topk(a, b, 2, scale=0.5),
     "cdist_logsumexp": lambda a, b: ops.cdist_logsumexp(
         a, b, scale=b[0, 0], mask=b[:, 1], is_causal=True
-    ),
+    ).div(16),
     "linear_cross_entropy": lambda a, b: ops.linear_cross_entropy(
         a, b, a.argmax(1), linear_bias=b[:, 0]
     ),

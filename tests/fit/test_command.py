@@ -71,6 +71,7 @@ def test_one_that_does_not_says_by_how_much(fit):
     assert answer.keys() >= json.loads(STORED.read_text()).keys()
 
 
+@pytest.mark.slow
 def test_a_smaller_card_may_fit_by_freeing_its_cache(fit):
     code = """
         for gib in (9, 10, 11):
@@ -81,6 +82,7 @@ def test_a_smaller_card_may_fit_by_freeing_its_cache(fit):
     assert answer["ending"] == {"reason": "program", "steps": 0}
 
 
+@pytest.mark.slow
 def test_it_waits_for_every_optimizer(fit):
     code = """
         small, large = (torch.randn(n, device="cuda", requires_grad=True) for n in (9, 2**28))
@@ -95,6 +97,7 @@ def test_it_waits_for_every_optimizer(fit):
     assert answer["ending"]["reason"] == "settled"
 
 
+@pytest.mark.slow
 def test_a_loop_that_waits_for_a_value_ends(fit):
     code = """
         from torch_mydev._tools.fit import steps

@@ -120,6 +120,7 @@ def test_split_grad_converts_conv1d_and_names_what_it_leaves():
     assert_close([ours.weight.grad, ours.bias.grad], [-plain.weight.grad, -plain.bias.grad])
 
 
+@pytest.mark.slow
 def test_default_policies_keep_a_pretrained_decoders_gradient():
     name = "distilbert/distilgpt2"
     model = transformers.AutoModelForCausalLM.from_pretrained(name).requires_grad_(False)
