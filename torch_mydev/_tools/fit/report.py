@@ -1,11 +1,11 @@
 """The report of `mydev fit`, as data and as text. docs/fit.md has the format."""
 
-import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch_mydev._backend import reports
 from torch_mydev._backend.gpus import Gpu
 from torch_mydev._backend.sizes import size_text
 
@@ -38,23 +38,17 @@ def of(processes: Sequence[Report], gpu: Gpu, world_size: int, command: Sequence
 
 
 def is_report(contents: bytes) -> bool:
-    try:
-        report = json.loads(contents)
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(report, dict) and report.get("format") == _FORMAT
+    return reports.is_json_of(_FORMAT, contents)
 
 
 def as_page(report: Report) -> str:
     """One page that needs no other file. page.html draws the data that this puts into it."""
     data = report | {"verdict": verdict(report), "notes": list(_notes(report))}
-    # With no "<" left, no line of the user's can end the script element or open a comment.
-    text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-    return Path(__file__).with_name("page.html").read_text("utf-8").replace("REPORT_DATA", text)
+    return reports.fill_page(Path(__file__).with_name("page.html"), data)
 
 
 def is_page(contents: bytes) -> bool:
-    return contents.startswith(b"<!doctype html>") and f'"format":"{_FORMAT}"'.encode() in contents
+    return reports.is_page_of(_FORMAT, contents)
 
 
 def verdict(report: Report) -> str:

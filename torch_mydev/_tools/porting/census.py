@@ -1,12 +1,12 @@
 """Which ops a workload runs, and so which kernels to write next."""
 
 import contextlib
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from torch_mydev._backend import reports
 from torch_mydev._tools.checking import figures
 
 _FORMAT, _VERSION = "torch-mydev census", 1
@@ -93,8 +93,4 @@ def sum_of(processes: Iterable[Iterable[Sequence[Any]]]) -> Census:
 
 
 def is_report(contents: bytes) -> bool:
-    try:
-        report = json.loads(contents)
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(report, dict) and report.get("format") == _FORMAT
+    return reports.is_json_of(_FORMAT, contents)

@@ -1,8 +1,8 @@
 """One page that needs no other file. page.html draws the data that this puts into it."""
 
-import json
 from pathlib import Path
 
+from torch_mydev._backend import reports
 from torch_mydev.conformance._baseline import Baseline
 from torch_mydev.conformance._reports import reach, title
 from torch_mydev.conformance._results import FORMAT, Report, rate
@@ -16,10 +16,8 @@ def render(report: Report, baseline: Baseline) -> str:
             fields["known"] = True
         if baseline.has_never_seen(result):
             fields["unseen"] = True
-    # With no "<" left, no message can end the script element or open a comment.
-    text = json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
-    return Path(__file__).with_name("page.html").read_text("utf-8").replace("REPORT_DATA", text)
+    return reports.fill_page(Path(__file__).with_name("page.html"), data)
 
 
 def is_report(contents: bytes) -> bool:
-    return contents.startswith(b"<!doctype html>") and f'"format":"{FORMAT}"'.encode() in contents
+    return reports.is_page_of(FORMAT, contents)

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from typing import Any
 
+from torch_mydev._backend import reports
 from torch_mydev.conformance._baseline import Baseline, verdict_of
 from torch_mydev.conformance._results import FORMAT, UNGRADED, VERDICTS, Report
 
@@ -37,11 +38,7 @@ def render_update(report: Report, old: Baseline) -> str:
 
 
 def is_report(contents: bytes) -> bool:
-    try:
-        report = json.loads(contents)
-    except (ValueError, RecursionError):
-        return False
-    return isinstance(report, dict) and report.get("format") == FORMAT
+    return reports.is_json_of(FORMAT, contents)
 
 
 def _text(fields: dict[str, Any]) -> str:
